@@ -1,0 +1,3 @@
+from support.pack import import_pack
+
+import_pack()
