@@ -1,0 +1,21 @@
+"""The compilers Kiln can use. Each lives in one folder: `backend.py` for the server, `build.py` for the worker."""
+
+import importlib
+
+from .interface import Backend, Builder, Handle, Missing, Program
+
+NAMES = ("inductor",)
+
+__all__ = ["NAMES", "Backend", "Builder", "Handle", "Missing", "Program", "backend", "builder"]
+
+
+def backend(name: str) -> Backend:
+    """The half of a backend that is safe to import in the server."""
+    found: Backend = importlib.import_module(f".{name}.backend", __name__).BACKEND
+    return found
+
+
+def builder(name: str) -> Builder:
+    """The half of a backend that runs a compiler. Only the worker may call this."""
+    found: Builder = importlib.import_module(f".{name}.build", __name__).build
+    return found
