@@ -1,0 +1,23 @@
+"""The artifact cache: keys, atomic publishing, build locks, notes and eviction. See docs/cache.md."""
+
+from .claim import Claim
+from .entry import Entry
+from .errors import StoreError
+from .identity import machine_id
+from .key import Key
+from .records import FORMAT_VERSION
+from .scratch import Scratch, abandoned_scratch, sweep_scratch
+from .store import Store
+
+__all__ = [
+    "FORMAT_VERSION",
+    "Claim",
+    "Entry",
+    "Key",
+    "Scratch",
+    "Store",
+    "StoreError",
+    "abandoned_scratch",
+    "machine_id",
+    "sweep_scratch",
+]

@@ -1,0 +1,60 @@
+"""Small records beside the artifacts, such as remembered failures and timings."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from .files import list_names, remove_tree
+from .records import DamageError, read_record, short_digest, write_record
+
+_REPLACE_ATTEMPTS = 5
+
+
+class Notes:
+    """The notes of one kind in one folder. Files are named by digest, so that any text can be a kind or a name."""
+
+    def __init__(self, folder: Path, kind: str) -> None:
+        self.folder = folder
+        self._kind = kind
+        self._prefix = f"{short_digest(kind, 8)}-"
+
+    def write(self, name: str, data: dict[str, Any], workspace: Path) -> None:
+        draft, path = workspace / "note", self._path(name)
+        write_record(draft, {"kind": self._kind, "name": name, "data": data})
+        if path.is_dir():
+            remove_tree(path)
+        for attempts_left in reversed(range(_REPLACE_ATTEMPTS)):
+            try:
+                os.replace(draft, path)
+                return
+            except PermissionError:  # Windows refuses while a reader has the old note open.
+                if not attempts_left:
+                    raise
+                time.sleep(0.02)
+
+    def read(self, name: str) -> dict[str, Any] | None:
+        return self._load(self._path(name)).get(name)
+
+    def delete(self, name: str) -> None:
+        remove_tree(self._path(name))
+
+    def all(self) -> dict[str, dict[str, Any]]:
+        found: dict[str, dict[str, Any]] = {}
+        for file_name in list_names(self.folder):
+            if file_name.startswith(self._prefix):
+                found.update(self._load(self.folder / file_name))
+        return found
+
+    def _load(self, path: Path) -> dict[str, dict[str, Any]]:
+        """The note under its name, or nothing. A damaged one is left to be overwritten: deleting would race a writer."""
+        try:
+            record = read_record(path)
+        except (DamageError, OSError):
+            return {}
+        if record.get("kind") != self._kind or path != self._path(record.get("name", "")):
+            return {}
+        return {record["name"]: record["data"]}
+
+    def _path(self, name: str) -> Path:
+        return self.folder / f"{self._prefix}{short_digest(name, 16)}.json"

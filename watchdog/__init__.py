@@ -1,0 +1,21 @@
+"""Runs any command under a deadline, a memory cap and a stall check, and says how it ended."""
+
+from .child import Child, read_log, run
+from .exits import describe_exit, reports_full_disk
+from .memory import available_memory
+from .outcome import Limits, Outcome, OutcomeKind, Usage
+from .stacks import enable_stack_dumps
+
+__all__ = [
+    "Child",
+    "Limits",
+    "Outcome",
+    "OutcomeKind",
+    "Usage",
+    "available_memory",
+    "describe_exit",
+    "enable_stack_dumps",
+    "read_log",
+    "reports_full_disk",
+    "run",
+]
