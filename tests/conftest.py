@@ -1,3 +1,22 @@
+import pytest
+
 from support.pack import import_pack
 
 import_pack()
+
+
+@pytest.fixture(scope="session")
+def models_folder():
+    """The folder of seeded files that every server shares. It outlives the run, so each file is written once."""
+    from harness import MODELS_FOLDER
+
+    MODELS_FOLDER.mkdir(parents=True, exist_ok=True)
+    return MODELS_FOLDER
+
+
+@pytest.fixture(scope="session")
+def comfyui():
+    """Makes ComfyUI importable in this process, and gives its folder."""
+    from support.comfy import import_comfyui
+
+    return import_comfyui()

@@ -1,0 +1,59 @@
+"""Names seeded files and writes them on first use. A file's name says everything that is needed to make it."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from locations import GENERATED
+
+from .catalogue import MODELS
+from .layers import Layout
+from .lora import lora_layout
+from .unet import UNet
+from .writer import DTYPES, write_safetensors
+
+# Raise the number when a layout or a distribution changes, so that older files are not used.
+MODELS_FOLDER = GENERATED / "models-1"
+# Each kind of file, and the ComfyUI model folder that holds it.
+SUBFOLDERS = {"model": "diffusion_models", "lora": "loras", "controlnet": "controlnet"}
+
+_NAME = re.compile(rf"seeded_({'|'.join(SUBFOLDERS)})_([\w-]+)_(\d+)_({'|'.join(DTYPES)})\.safetensors")
+
+
+@dataclass(frozen=True)
+class SeededFile:
+    kind: str
+    model: str
+    seed: int = 0
+    dtype: str = "fp16"
+
+    @classmethod
+    def from_name(cls, name: str) -> "SeededFile | None":
+        match = _NAME.fullmatch(name)
+        return cls(match[1], match[2], int(match[3]), match[4]) if match else None
+
+    @property
+    def name(self) -> str:
+        return f"seeded_{self.kind}_{self.model}_{self.seed}_{self.dtype}.safetensors"
+
+    def ensure(self, models_folder: Path = MODELS_FOLDER) -> Path:
+        """The file's path, after writing it if it is not there yet."""
+        path = models_folder / SUBFOLDERS[self.kind] / self.name
+        if not path.exists():
+            write_safetensors(path, self._layout(), f"{self.kind}/{self.seed}", self.dtype)
+        return path
+
+    def _layout(self) -> Layout:
+        architecture = MODELS[self.model].architecture
+        if self.kind == "model":
+            return architecture.layout()
+        if self.kind == "lora":
+            return lora_layout(architecture.layout())
+        if not isinstance(architecture, UNet):
+            raise ValueError(f"There is no seeded ControlNet for {self.model}: it is not a UNet.")
+        return architecture.controlnet_layout()
+
+
+def model_file(model: str, seed: int = 0, dtype: str | None = None) -> SeededFile:
+    """`dtype` is the file's. ComfyUI's flags decide the dtype that it is loaded in."""
+    return SeededFile("model", model, seed, dtype or MODELS[model].dtype)
