@@ -2,11 +2,23 @@
 
 import importlib
 
-from .interface import Backend, Builder, Handle, Missing, Program
+from .interface import Backend, Build, Builder, Handle, Missing, Program, Recipe, UnsupportedError
 
 NAMES = ("inductor",)
 
-__all__ = ["NAMES", "Backend", "Builder", "Handle", "Missing", "Program", "backend", "builder"]
+__all__ = [
+    "NAMES",
+    "Backend",
+    "Build",
+    "Builder",
+    "Handle",
+    "Missing",
+    "Program",
+    "Recipe",
+    "UnsupportedError",
+    "backend",
+    "builder",
+]
 
 
 def backend(name: str) -> Backend:

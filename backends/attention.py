@@ -26,6 +26,26 @@ def _run_chosen_kernel(
     return merged.to(q.dtype).reshape(batch, tokens, heads, v.shape[3]).contiguous()
 
 
+def broadcastable_mask(mask: torch.Tensor) -> torch.Tensor:
+    """ComfyUI's masks lack the batch or the head dimension. This gives [batch or 1, heads or 1, tokens or 1, keys]."""
+    if mask.ndim == 2:
+        mask = mask.unsqueeze(0)
+    return mask.unsqueeze(1) if mask.ndim == 3 else mask
+
+
+def as_sdpa(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, scale: float | None, upcast: bool
+) -> torch.Tensor:
+    """The op in terms of torch's own attention, for a compiler that cannot call back into Python."""
+    dtype = q.dtype
+    if upcast:
+        q, k, v = q.float(), k.float(), v.float()
+    if mask is not None:
+        mask = broadcastable_mask(mask if mask.dtype == torch.bool else mask.to(q.dtype))
+    result = torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale)
+    return result.to(dtype).transpose(1, 2).contiguous()
+
+
 def _result_like(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: object) -> torch.Tensor:
     return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
 

@@ -14,7 +14,7 @@ Handle = dict[str, Any]
 """What `build` tells `load`, as JSON. It names files relative to the artifact's folder."""
 
 Program = Callable[[list["torch.Tensor"]], Sequence["torch.Tensor"]]
-"""Takes contiguous tensors of the shapes it was built for and never writes to them; it may empty the list.
+"""Takes contiguous tensors of shapes that it was built for and never writes to them; it may empty the list.
 Returns contiguous tensors that no later call will overwrite while the caller holds them."""
 
 
@@ -27,35 +27,66 @@ class Missing:
     """The command or step that installs it for this interpreter."""
 
 
-class Backend(Protocol):
-    """No method starts a process or imports a compiler."""
+@dataclass(frozen=True)
+class Recipe:
+    """One rung of a backend's ladder."""
 
-    def recipes(self, device: torch.device) -> Sequence[str]:
-        """The ways to build for `device`, best first. Empty when the backend cannot serve it."""
+    name: str
+    flags: tuple[str, ...] = ()
+    """The compiler flags that a build can do without. `kiln bisect` removes them one by one."""
+    share: float = 1.0
+    """Its part of the time budget, weighed against the rungs below it."""
+    dynamic: bool = True
+    """Whether it takes a graph with symbolic sizes."""
+
+
+@dataclass(frozen=True)
+class Build:
+    """One attempt to compile a graph."""
+
+    program: torch.export.ExportedProgram
+    """ATen ops and `kiln::attention`, from tensors to a tuple of tensors. Weights are inputs, and there are no
+    constants. Sizes may be symbolic: a builder that assumes more about them records it in their ShapeEnv."""
+    inputs: list[torch.Tensor]
+    """Real examples. A builder leaves their values alone."""
+    recipe: str
+    flags: Sequence[str]
+    """The recipe's flags and the owner's."""
+    folder: Path
+    """Empty. What is left here is the artifact."""
+    on_stage: Callable[[str], None]
+    """Takes a stage such as "compile", or a stage and the compiler's current pass: "compile: canonicalize"."""
+    target: str | None = None
+    """Hardware to cross-compile for, in place of the examples' device."""
+
+
+class Backend(Protocol):
+    """No method starts a process or imports a compiler, and all work where the backend is not installed."""
+
+    def recipes(self, device: torch.device, target: str | None = None) -> Sequence[Recipe]:
+        """The ways to build, fastest first; the last has no flags. Raises UnsupportedError if there is none."""
 
     def probe(self, device: torch.device, recipe: str) -> list[Missing]:
-        """What stands in the way of building. Loading an artifact needs none of it."""
+        """What stands in the way of building."""
 
     def toolchain(self, device: torch.device) -> str:
         """Text that changes when a compiler is installed, replaced or updated, so that old failures are retried."""
 
-    def key_parts(self, device: torch.device) -> dict[str, str]:
-        """Whatever about the backend and the hardware decides whether an artifact can run here."""
+    def key_parts(self, device: torch.device, target: str | None = None) -> dict[str, str]:
+        """Whatever about the backend and the hardware decides whether an artifact can run there."""
 
     def load(self, folder: Path, handle: Handle, device: torch.device) -> Program:
         """Open an artifact. `folder` is a private copy that lasts as long as the process."""
+
+    def workspace_bytes(self, device: torch.device) -> int:
+        """Device memory that artifacts use beyond their tensors, for ComfyUI's memory planning."""
 
     def release_memory(self) -> None:
         """Give back the buffers kept between calls."""
 
 
-class Builder(Protocol):
-    def __call__(
-        self,
-        graph: torch.fx.GraphModule,
-        inputs: list[torch.Tensor],
-        recipe: str,
-        folder: Path,
-        on_stage: Callable[[str], None],
-    ) -> Handle:
-        """Compile an exported ATen graph, whose weights are among its inputs, into the empty `folder`."""
+class UnsupportedError(Exception):
+    """The backend cannot serve this device or target. The text tells users why."""
+
+
+Builder = Callable[[Build], Handle]
