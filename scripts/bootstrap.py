@@ -1,0 +1,94 @@
+"""Takes a script from a bare Python to one that can run ComfyUI and the tests. Standard library only.
+
+KILN_PYTHON names an interpreter to use as it is. COMFYUI_PATH names a ComfyUI to use in place of the pinned one.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+from locations import PACK_ROOT, PINNED_COMFYUI, VENV, comfyui_path
+from pinned_comfyui import fetch_comfyui
+
+TORCH = ["torch==2.14.1", "torchvision==0.29.1"]
+# No torchaudio release declares this torch, and ComfyUI only needs the import to succeed.
+TORCHAUDIO = "torchaudio==2.11.1"
+TOOLS = ["pytest==9.2.0", "ruff==0.17.8", "mypy==2.5.0", "types-psutil"]
+# ComfyUI 0.3.75 imports it without listing it.
+UNDECLARED = ["requests"]
+INSTALLED_SEPARATELY = {"torch", "torchvision", "torchaudio"}
+BROWSER_ONLY = {"comfyui-frontend-package", "comfyui-workflow-templates", "comfyui-embedded-docs"}
+
+READY_MARKER = "KILN_ENVIRONMENT_READY"
+
+
+def enter_environment() -> None:
+    """Set up what is missing and run the calling script again there. Returns only in that second run."""
+    if os.environ.pop(READY_MARKER, None):
+        return
+    try:
+        python = _prepare()
+    except (FileNotFoundError, subprocess.CalledProcessError) as error:
+        raise SystemExit(f"Set-up failed: {error}") from error
+    with subprocess.Popen([python, *sys.argv], env={**os.environ, READY_MARKER: "1"}) as script:
+        while True:
+            try:
+                raise SystemExit(script.wait())
+            except KeyboardInterrupt:
+                # The script got the same Ctrl+C, and needs time to stop its servers.
+                continue
+
+
+def _prepare() -> str:
+    named = os.environ.get("KILN_PYTHON")
+    python = _find_interpreter(named) if named else _create_venv()
+    if not os.environ.get("COMFYUI_PATH") and not PINNED_COMFYUI.exists():
+        fetch_comfyui(python, PINNED_COMFYUI)
+    comfyui = comfyui_path()
+    if not named:
+        _install(python, comfyui)
+    return python
+
+
+def _find_interpreter(name: str) -> str:
+    found = shutil.which(os.path.expanduser(name))
+    if found is None:
+        raise FileNotFoundError(f"KILN_PYTHON is {name}, which is not a program.")
+    # Not resolved: following the link would leave its virtual environment.
+    return os.path.abspath(found)
+
+
+def _create_venv() -> str:
+    programs = VENV / ("Scripts" if os.name == "nt" else "bin")
+    # pip arrives last, so its absence also reveals an interrupted attempt.
+    if shutil.which("pip", path=programs) is None:
+        print(f"Creating {VENV}", flush=True)
+        venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+    return str(programs / ("python.exe" if os.name == "nt" else "python"))
+
+
+def _install(python: str, comfyui: Path) -> None:
+    packages = [*TORCH, *TOOLS, *UNDECLARED, *_requirements(PACK_ROOT), *_requirements(comfyui)]
+    wanted = "\n".join([*packages, TORCHAUDIO])
+    record = VENV / "installed.txt"
+    if record.is_file() and record.read_text(encoding="utf-8") == wanted:
+        return
+    record.unlink(missing_ok=True)
+    subprocess.run([python, "-m", "pip", "install", *packages], check=True)
+    subprocess.run([python, "-m", "pip", "install", "--no-deps", TORCHAUDIO], check=True)
+    record.write_text(wanted, encoding="utf-8")
+
+
+def _requirements(project: Path) -> list[str]:
+    lines = (project / "requirements.txt").read_text(encoding="utf-8").splitlines()
+    requirements = filter(None, (line.partition("#")[0].strip() for line in lines))
+    skipped = INSTALLED_SEPARATELY | BROWSER_ONLY
+    return [requirement for requirement in requirements if _package_name(requirement) not in skipped]
+
+
+def _package_name(requirement: str) -> str:
+    return re.split(r"[^\w.-]", requirement, maxsplit=1)[0].lower().replace("_", "-")
