@@ -1,0 +1,1 @@
+"""PyTorch's own compiler. `backend.py` is the server's half and `build.py` the worker's."""

@@ -1,0 +1,73 @@
+"""The server's half of the Inductor backend. Nothing here imports Inductor or starts a compiler."""
+
+import functools
+import hashlib
+import platform
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from .. import attention as attention  # artifacts call the op that it registers
+from ..interface import Backend, Handle, Missing, Program, Recipe, UnsupportedError
+from . import processor, toolchain
+from .aoti_load import load_aoti
+from .pool import POOL
+from .wrapper_load import load_wrapper
+
+_RECIPES = {"cpu": (Recipe("wrapper"), Recipe("aoti")), "cuda": (Recipe("aoti"),)}
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Stands in for a version number of the kernels and rewrites, which someone would forget to raise."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*")):
+        if path.suffix in (".py", ".h", ".cpp"):
+            digest.update(path.read_text(encoding="utf-8").encode())
+    return digest.hexdigest()[:16]
+
+
+class InductorBackend:
+    def recipes(self, device: torch.device, target: str | None = None) -> Sequence[Recipe]:
+        if target is not None:
+            raise UnsupportedError("Inductor builds only for the machine that it runs on")
+        if device.type not in _RECIPES:
+            raise UnsupportedError(f"Kiln's Inductor backend serves CPUs and CUDA or ROCm GPUs, not {device.type}")
+        return _RECIPES[device.type]
+
+    def probe(self, device: torch.device, recipe: str) -> list[Missing]:
+        return toolchain.missing_tools(device)
+
+    def toolchain(self, device: torch.device) -> str:
+        return toolchain.describe(device)
+
+    def key_parts(self, device: torch.device, target: str | None = None) -> dict[str, str]:
+        cpu = processor.this_processor()
+        parts = {
+            "inductor backend": _source_digest(),
+            "system": " ".join([platform.system(), platform.machine(), *platform.libc_ver()]).strip(),
+            "python": sysconfig.get_python_version(),
+            # A GPU artifact holds host code too.
+            "cpu": " ".join([cpu.vectors, *(["amd"] if cpu.is_amd else []), *processor.features()]),
+        }
+        if device.type == "cuda":
+            gpu = torch.cuda.get_device_properties(device)
+            parts["gpu"] = gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+            parts["gpu runtime"] = str(torch.version.hip or torch.version.cuda)
+        return parts
+
+    def load(self, folder: Path, handle: Handle, device: torch.device) -> Program:
+        if handle["recipe"] == "wrapper":
+            return load_wrapper(folder, handle)
+        return load_aoti(folder, handle, device)
+
+    def workspace_bytes(self, device: torch.device) -> int:
+        return 0
+
+    def release_memory(self) -> None:
+        POOL.release()
+
+
+BACKEND: Backend = InductorBackend()

@@ -1,0 +1,56 @@
+"""Splits the module that Inductor generates into one C++ source and one Python function that imports nothing."""
+
+import ast
+import builtins
+import re
+import symtable
+from collections.abc import Collection
+from dataclasses import dataclass
+
+_KERNEL_DECLARATION = re.compile(r'extern "C"[^;{]*?\bvoid\s+kernel\(')
+
+
+@dataclass(frozen=True)
+class WrapperSource:
+    python: str
+    """Defines `call(inputs)`."""
+    cpp: str
+    """All kernels in one translation unit, since reading the headers takes longer than compiling a kernel."""
+    kernels: list[str]
+
+
+def split_module(generated: str, provided_names: Collection[str]) -> WrapperSource:
+    """Raises if `call` needs a global that is neither a kernel nor among `provided_names`."""
+    module = ast.parse(generated)
+    kernels = {}
+    for statement in module.body:
+        match statement:
+            case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(_, "cpp_pybinding"), [types, code])):
+                kernels[name] = _entry_point(name, ast.literal_eval(types), ast.literal_eval(code))
+
+    call = next(node for node in ast.walk(module) if isinstance(node, ast.FunctionDef) and node.name == "call")
+    call.args.args = [argument for argument in call.args.args if argument.arg != "self"]
+    python = ast.unparse(call) + "\n"
+    if unknown := _globals_read(python) - {*kernels, *provided_names, *vars(builtins)}:
+        raise NotImplementedError(f"Inductor's wrapper needs {', '.join(sorted(unknown))}, which Kiln does not provide")
+    return WrapperSource(python, "\n".join(kernels.values()), list(kernels))
+
+
+def _globals_read(function_source: str) -> set[str]:
+    (function,) = (
+        table
+        for table in symtable.symtable(function_source, "call", "exec").get_children()
+        if table.get_name() == "call"
+    )
+    return {symbol.get_name() for symbol in function.get_symbols() if symbol.is_global()}
+
+
+def _entry_point(name: str, types: list[str], code: str) -> str:
+    body, found = _KERNEL_DECLARATION.subn(f"static void {name}_body(", code)
+    if found != 1:
+        raise NotImplementedError(f"Inductor's kernel {name} is declared in a form that Kiln does not know")
+    parameters = ", ".join(f"{kind} a{index}" for index, kind in enumerate(types))
+    arguments = ", ".join(f"a{index}" for index in range(len(types)))
+    return (
+        f"{body}\nKILN_ENTRY {name}({parameters}) {{ return message_of_failure([&] {{ {name}_body({arguments}); }}); }}"
+    )
