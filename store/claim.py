@@ -59,12 +59,12 @@ class Locks:
     def is_taken(self, name: str) -> bool:
         """Whether a living process holds the lock. A dead or silent holder is put out."""
         lock = self.folder / name
-        holders = [lock / holder for holder in list_names(lock)]
-        if not all(_is_dead(holder) for holder in holders) and not self._has_gone_silent(name, holders):
+        holders = _holders(lock)
+        if not self._is_abandoned(name, holders):
             return True
-        self._sightings.pop(name, None)
-        for holder in holders:
-            remove_tree(holder)
+        # A silent holder that this user cannot delete must not be waited for all over again.
+        if all(map(remove_tree, holders)):
+            self._sightings.pop(name, None)
         with suppress(OSError):
             if lock.is_file():
                 lock.unlink()
@@ -84,9 +84,10 @@ class Locks:
             if self.is_taken(name):
                 return None
             # Either the winner has released it already, or a dead holder's file cannot be deleted by this user.
-            if error.errno in (errno.EEXIST, errno.ENOTEMPTY) and not _has_dead_holder(lock):
-                return None
-            raise
+            holders = _holders(lock)
+            if error.errno not in (errno.EEXIST, errno.ENOTEMPTY) or (holders and self._is_abandoned(name, holders)):
+                raise
+            return None
         presence.path = lock / presence.path.name
         presence.start_heartbeat(self._timeout_s / _BEATS_PER_TIMEOUT)
         return Claim(presence)
@@ -94,6 +95,9 @@ class Locks:
     def sweep(self) -> None:
         for name in list_names(self.folder):
             self.is_taken(name)
+
+    def _is_abandoned(self, name: str, holders: list[Path]) -> bool:
+        return all(map(_is_dead, holders)) or self._has_gone_silent(name, holders)
 
     def _has_gone_silent(self, name: str, holders: list[Path]) -> bool:
         beats, now = [(holder.name, _heartbeat(holder)) for holder in holders], time.monotonic()
@@ -109,8 +113,8 @@ def _is_dead(holder: Path) -> bool:
     return match is None or is_alive(Owner.from_tag(match[1]), holder) is False
 
 
-def _has_dead_holder(lock: Path) -> bool:
-    return any(_is_dead(lock / holder) for holder in list_names(lock))
+def _holders(lock: Path) -> list[Path]:
+    return [lock / holder for holder in list_names(lock)]
 
 
 def _heartbeat(holder: Path) -> bytes:

@@ -47,7 +47,7 @@ class Notes:
         return found
 
     def _load(self, path: Path) -> dict[str, dict[str, Any]]:
-        """The note under its name, or nothing. A damaged one is left to be overwritten: deleting would race a writer."""
+        """The note under its name, or nothing. A damaged one stays until overwritten: deleting would race a writer."""
         try:
             record = read_record(path)
         except (DamageError, OSError):

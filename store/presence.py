@@ -16,7 +16,7 @@ from .identity import Owner, birth_of
 if sys.platform != "win32":
     import fcntl
 
-HEARTBEAT_S = 5.0
+_HEARTBEAT_S = 5.0
 _LOCKED, _UNLOCKED = b"L", b"U"
 
 
@@ -41,7 +41,7 @@ class Presence:
         else:  # Windows cannot rename a folder that holds an open file.
             os.close(descriptor)
 
-    def start_heartbeat(self, interval_s: float = HEARTBEAT_S) -> None:
+    def start_heartbeat(self, interval_s: float = _HEARTBEAT_S) -> None:
         self._heart = threading.Thread(target=self._beat, args=(interval_s,), name="kiln-heartbeat", daemon=True)
         self._heart.start()
 

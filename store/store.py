@@ -22,7 +22,7 @@ _LOOKUP_ATTEMPTS = 5
 class Store:
     """Construction touches no file. Everything lives in one subfolder of `root`, and the rest is left alone.
 
-    A claim whose holder gives no sign of life for `claim_timeout_s` is taken over. All users of a cache must agree on it.
+    A claim whose holder gives no sign of life for `claim_timeout_s` is taken over. A cache's users must agree on it.
     """
 
     def __init__(self, root: Path, max_bytes: int, *, claim_timeout_s: float = 60.0) -> None:

@@ -27,6 +27,7 @@ _WINDOWS_STATUSES = {
     0xE06D7363: "unhandled C++ exception",
 }
 _WINDOWS_OUT_OF_MEMORY = (0xC0000017, 0xC000012D)
+_WINDOWS_DISK_FULL = 0xC000007F
 
 _SIGNAL_MEANINGS = {
     "SIGABRT": "abort",
@@ -69,6 +70,10 @@ def describe_exit(code: int) -> str | None:
 
 def is_out_of_memory_status(code: int) -> bool:
     return code & 0xFFFFFFFF in _WINDOWS_OUT_OF_MEMORY
+
+
+def is_full_disk_status(code: int) -> bool:
+    return code & 0xFFFFFFFF == _WINDOWS_DISK_FULL
 
 
 def reports_full_disk(text: str) -> bool:

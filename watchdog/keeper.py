@@ -18,9 +18,12 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import psutil
+
+assert sys.platform != "win32"
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -37,7 +40,7 @@ def descendants(pid: int) -> list[psutil.Process]:
         return []
 
 
-def marked_processes(session: int, marker: str) -> list[psutil.Process]:
+def marked_processes(session: int | None, marker: str) -> list[psutil.Process]:
     """Find a tree without its ancestry: by its session, or by a variable that its members inherit."""
     found = []
     for pid in psutil.pids():
@@ -68,8 +71,10 @@ def _prctl(option: int, value: int) -> None:
         ctypes.CDLL(None).prctl(option, *(ctypes.c_ulong(argument) for argument in (value, 0, 0, 0)))
 
 
-def _prepare_command(low_priority: bool) -> None:
+def _prepare_command(keeper_pid: int, low_priority: bool) -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != keeper_pid:  # It was killed before the signal was set.
+        os._exit(1)
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")
     if low_priority:
@@ -120,13 +125,17 @@ def _wait(command_pid: int, server_pid: int, signals: int) -> None:
 def _sweep(command_pid: int, marker: str) -> None:
     with suppress(OSError):
         os.killpg(command_pid, signal.SIGKILL)
-    if sys.platform == "linux":
-        kill_all(lambda: descendants(os.getpid()), _SWEEP_TIMEOUT_S)
-    else:
-        kill_all(lambda: descendants(os.getpid()) + marked_processes(command_pid, marker), _SWEEP_TIMEOUT_S)
+
+    def find() -> list[psutil.Process]:
+        return descendants(os.getpid()) + ([] if sys.platform == "linux" else marked_processes(command_pid, marker))
+
+    # A search can miss a process that forks and exits. Only having no child left proves that the tree is gone.
+    deadline = time.monotonic() + _SWEEP_TIMEOUT_S
     with suppress(ChildProcessError):
-        while True:
-            os.wait()
+        while time.monotonic() < deadline:
+            kill_all(find, deadline - time.monotonic())
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
 
 
 def _keep(request: dict[str, Any]) -> None:
@@ -140,7 +149,7 @@ def _keep(request: dict[str, Any]) -> None:
             stdin=subprocess.DEVNULL,
             stdout=2,
             start_new_session=True,
-            preexec_fn=lambda: _prepare_command(request["low_priority"]),
+            preexec_fn=partial(_prepare_command, os.getpid(), request["low_priority"]),
         )
     except OSError as error:
         _report(errno=error.errno, message=error.strerror, path=error.filename and os.fsdecode(error.filename))

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import psutil
 
-from . import cgroup
-from .posix import PosixTree
+assert sys.platform == "linux"  # Before the imports, which a type check for Windows must not follow.
 
-assert sys.platform == "linux"
+from . import cgroup  # noqa: E402
+from .posix import PosixTree  # noqa: E402
 
 
 class LinuxTree(PosixTree):

@@ -1,11 +1,14 @@
 """macOS: orphans go to launchd, so they are found by their session or by an inherited variable."""
 
+import sys
 from contextlib import suppress
 
 import psutil
 
-from . import keeper
-from .posix import PosixTree
+assert sys.platform != "win32"  # Before the imports, which a type check for Windows must not follow.
+
+from . import keeper  # noqa: E402
+from .posix import PosixTree  # noqa: E402
 
 
 class MacTree(PosixTree):

@@ -15,6 +15,8 @@ import psutil
 from . import keeper
 from .tree import CLOSE_WAIT_S, KILL_WAIT_S, Launch, ProcessTree
 
+assert sys.platform != "win32"
+
 # Starts in a few hundredths of a second: no site packages but psutil's folder, and not the working directory.
 _BOOTSTRAP = (
     "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[2]]; "
@@ -108,6 +110,8 @@ class PosixTree(ProcessTree):
         self._keeper.kill()
         self._keeper.wait()
         self._reports.close()
+        if self._keeper.returncode != 0:  # It was killed, perhaps even before it could name the command's pid.
+            keeper.kill_all(lambda: keeper.marked_processes(None, self._marker), CLOSE_WAIT_S)
 
     def _dismiss_keeper(self, timeout_s: float) -> None:
         if not self._orders.closed:

@@ -4,7 +4,7 @@ import errno
 import shutil
 from pathlib import Path
 
-from .exits import describe_exit, is_out_of_memory_status, reports_full_disk
+from .exits import describe_exit, is_full_disk_status, is_out_of_memory_status, reports_full_disk
 from .log import Log
 from .outcome import OutcomeKind, Usage, format_bytes, format_seconds
 
@@ -25,7 +25,7 @@ def explain_exit(code: int, log: Log, usage: Usage, *, oom_killer_ran: bool) -> 
         peak = format_bytes(usage.peak_memory_bytes)
         return "memory", f"The system ran out of memory and ended the process {after}, at {peak} or more."
     # On a full disk the message about it may not have reached the log.
-    if reports_full_disk(last_words) or _is_full(log.path.parent):
+    if is_full_disk_status(code) or reports_full_disk(last_words) or _is_full(log.path.parent):
         return "disk", f"The process ran out of disk space and ended with {crash or f'exit code {code}'} {after}."
     if crash:
         return "crash", f"The process crashed {after}: {crash}."

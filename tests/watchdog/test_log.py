@@ -1,0 +1,81 @@
+"""The log is bounded, and no byte sequence hides a message."""
+
+import random
+
+import pytest
+
+from comfyui_kiln.watchdog import read_log
+from comfyui_kiln.watchdog.log import HEAD_BYTES, MAX_FILE_BYTES, TAIL_BYTES
+from watchdog.processes import wait_until
+
+MESSAGE = "error: bad op"
+
+
+def test_a_flood_keeps_its_first_and_last_words(start, limits, tmp_path):
+    child = start("say=first words", "flood=30", "say=last words", "exit_with=1")
+    assert child.watch(limits()).kind == "error"
+    text = child.log_text()
+    assert text.startswith("first words\n")
+    assert text.endswith("last words\n")
+    assert text.count("output left out") == 1
+    assert len(text) < HEAD_BYTES + TAIL_BYTES + 100
+    assert (tmp_path / "log").stat().st_size <= MAX_FILE_BYTES
+
+
+def test_the_file_is_trimmed_while_the_child_runs(started, limits, tmp_path):
+    child = started("flood=5", "mark=ready", "await_mark=go", "say=after the trim")
+    assert child.watch(limits(), until=lambda: (tmp_path / "log").stat().st_size <= MAX_FILE_BYTES).kind == "done"
+    (tmp_path / "go").touch()
+    assert child.watch(limits()).kind == "done"
+    assert child.log_text().endswith("after the trim\n")
+    assert b"\0" not in (tmp_path / "log").read_bytes()
+
+
+def test_each_job_of_a_reused_child_has_its_own_output(started, limits, tmp_path):
+    child = started("say=first job", "mark=ready", "await_mark=go", "say=second job", "mark=said", "exit_with=1")
+    assert child.log_text() == "first job\n"
+    (tmp_path / "go").touch()
+    wait_until((tmp_path / "said").exists)
+    assert child.watch(limits()).kind == "error"
+    assert child.log_text() == "second job\n"
+
+
+def test_a_child_that_prints_garbage(start, limits):
+    child = start("say_hex=fffe8000c3", f"say={MESSAGE}", "say_hex=e282", "exit_with=1")
+    assert child.watch(limits()).kind == "error"
+    assert MESSAGE in child.log_text()
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        f"Größe: {MESSAGE}\r\n".encode("cp1252"),
+        f"エラー {MESSAGE}\r\n".encode("shift_jis"),
+        f"{MESSAGE}\r\n".encode("utf-16"),
+        f"{MESSAGE}\r\n".encode("utf-16-be"),
+        b"odd\n" + MESSAGE.encode("utf-16-le") + b"!",
+        b"\x1b[1;31merror:\x1b[0m bad op\n",
+    ],
+    ids=["cp1252", "shift_jis", "utf-16", "utf-16-be", "mixed", "colours"],
+)
+def test_other_encodings(tmp_path, data):
+    (tmp_path / "log").write_bytes(data)
+    assert MESSAGE in read_log(tmp_path / "log")
+
+
+def test_translated_utf16_is_read_whole(tmp_path):
+    (tmp_path / "log").write_bytes("Ошибка: файл не найден\r\n".encode("utf-16") + b"plain\n")
+    assert read_log(tmp_path / "log") == "Ошибка: файл не найден\nplain\n"
+
+
+def test_random_bytes_never_hide_the_message(tmp_path):
+    generator = random.Random(0)
+    alphabet = [b"\0", b"\n", b"\n\0", b"\xff\xfe", b"\x1b[", b"\r", b"\xe2", b"\x80", b"1;"]
+    for _ in range(500):
+        before, after = (b"".join(generator.choices(alphabet, k=generator.randrange(8))) for _ in range(2))
+        (tmp_path / "log").write_bytes(before + b"\n" + MESSAGE.encode() + after)
+        assert MESSAGE in read_log(tmp_path / "log"), (before, after)
+
+
+def test_a_missing_log_is_empty(tmp_path):
+    assert read_log(tmp_path / "log") == ""
