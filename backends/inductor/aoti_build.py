@@ -1,23 +1,14 @@
-"""The `aoti` recipe: an AOTInductor package."""
-
-from collections.abc import Callable
-from pathlib import Path
+"""The `aoti` recipe: an AOTInductor package of the graph as it was exported."""
 
 import torch
 import torch._inductor
 
-from ..interface import Handle
+from ..interface import Build, Handle
 
 _PACKAGE_FILE = "model.pt2"
 
 
-def build_aoti(
-    graph: torch.fx.GraphModule, inputs: list[torch.Tensor], folder: Path, on_stage: Callable[[str], None]
-) -> Handle:
-    on_stage("compile")
-    torch._inductor.aoti_compile_and_package(
-        torch.export.export(graph, tuple(inputs), strict=False),
-        package_path=str(folder / _PACKAGE_FILE),
-        inductor_configs={"aot_inductor.compile_wrapper_opt_level": "O0"},  # the wrapper only calls kernels
-    )
+def build_aoti(job: Build) -> Handle:
+    job.on_stage("compile")
+    torch._inductor.aoti_compile_and_package(job.program, package_path=str(job.folder / _PACKAGE_FILE))
     return {"package": _PACKAGE_FILE}

@@ -13,10 +13,14 @@ from .. import attention as attention  # artifacts call the op that it registers
 from ..interface import Backend, Handle, Missing, Program, Recipe, UnsupportedError
 from . import processor, toolchain
 from .aoti_load import load_aoti
+from .flags import REWRITES
 from .pool import POOL
 from .wrapper_load import load_wrapper
 
-_RECIPES = {"cpu": (Recipe("wrapper"), Recipe("aoti")), "cuda": (Recipe("aoti"),)}
+_RECIPES = {
+    "cpu": (Recipe("wrapper", tuple(f"rewrite.{name}=true" for name in REWRITES)), Recipe("aoti")),
+    "cuda": (Recipe("aoti"),),
+}
 
 
 @functools.cache

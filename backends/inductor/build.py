@@ -6,14 +6,14 @@ from torch._inductor import config
 
 from ..interface import Build, Handle
 from .aoti_build import build_aoti
+from .flags import parse_flags
 from .settings import inductor_settings
 from .wrapper_build import build_wrapper
 
-_BUILDERS = {"wrapper": build_wrapper, "aoti": build_aoti}
-
 
 def build(job: Build) -> Handle:
-    graph = job.program.graph_module
-    inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
-    with torch.no_grad(), config.patch(inductor_settings()), autograd_config.patch(enable_autograd_cache=False):
-        return {"recipe": job.recipe, **_BUILDERS[job.recipe](graph, inputs, job.folder, job.on_stage)}
+    flags = parse_flags(job.flags, config.get_config_copy())
+    settings = inductor_settings(job.recipe) | flags.settings
+    with torch.no_grad(), config.patch(settings), autograd_config.patch(enable_autograd_cache=False):
+        handle = build_wrapper(job, flags.rewrites) if job.recipe == "wrapper" else build_aoti(job)
+    return {"recipe": job.recipe, **handle}

@@ -1,14 +1,21 @@
-"""Compiles C++ into a shared library with Inductor's compiler, flags and precompiled header."""
+"""Compiles C++ with Inductor's compiler and flags, in the background, so that it overlaps with lowering the graph."""
 
-import shutil
+import hashlib
+import os
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from torch._inductor.codecache import CppCodeCache
+import torch
+from torch._inductor import cpp_builder
+from torch._inductor.cpu_vec_isa import pick_vec_isa
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-PREFIX_HEADER = "torch/csrc/inductor/cpp_prefix.h"
+_PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>\n"
 
-_PREAMBLE = f"""#include <{PREFIX_HEADER}>
-#include <string>
+_PREAMBLE = """#include <string>
 
 #ifdef _WIN32
 #define KILN_ENTRY extern "C" __declspec(dllexport) const char*
@@ -18,29 +25,58 @@ _PREAMBLE = f"""#include <{PREFIX_HEADER}>
 
 // An exception that reached ctypes would end the process.
 template <typename Body>
-static const char* message_of_failure(Body body) {{
+static const char* message_of_failure(Body body) {
   static thread_local std::string message;
-  try {{
+  try {
     body();
     return nullptr;
-  }} catch (const std::exception& error) {{
+  } catch (const std::exception& error) {
     message = error.what();
     return message.c_str();
-  }}
-}}
+  }
+}
 """
 
 
-class _KernelCache(CppCodeCache):
-    cpp_compile_command_flags = {"include_pytorch": False, "shared": True}  # noqa: RUF012
+class Compiler(ThreadPoolExecutor):
+    """Leaving its `with` block waits for every compilation. Results are kept in Inductor's cache folder."""
 
-    @classmethod
-    def _get_uncompiled_header(cls, device: str) -> str:
-        return PREFIX_HEADER
+    def standalone_library(self, files: Mapping[str, str], main: str, flags: Sequence[str]) -> Future[Path]:
+        """For sources that need nothing from torch but its OpenMP runtime."""
+        return self._start(files, main, "library", cpp_builder.CppTorchOptions(extra_flags=flags, warning_all=False))
+
+    def prefix_header(self) -> Future[Path] | None:
+        """Precompiles the header of Inductor's kernels, which takes longer to read than they take to compile."""
+        if sys.platform == "win32":  # Inductor's builder cannot
+            return None
+        options = cpp_builder.CppTorchOptions(pick_vec_isa(), precompiling=True, warning_all=False)
+        return self._start({"prefix.h": _PREFIX}, "prefix.h", "prefix.h", options)
+
+    def fused_library(self, kernels: str, header: Future[Path] | None) -> Future[Path]:
+        options = cpp_builder.CppTorchOptions(pick_vec_isa(), warning_all=False)
+        if header is not None:
+            compiled = header.result()
+            options.precompiled_header = f"../{compiled.parent.name}/{compiled.stem}"
+        return self._start({"fused.cpp": _PREFIX + _PREAMBLE + kernels}, "fused.cpp", "library", options)
+
+    def _start(
+        self, files: Mapping[str, str], main: str, stem: str, options: cpp_builder.BuildOptionsBase
+    ) -> Future[Path]:
+        # Inductor's settings belong to this thread. Names are relative since its command lines quote no paths.
+        builder = cpp_builder.CppBuilder(stem, main, options)
+        command, target = builder.get_command_line(), builder.get_target_file_path()
+        identity = (command, files, torch.__version__, cpp_builder.get_compiler_version_info(options.get_compiler()))
+        folder = Path(cache_dir(), "kiln", hashlib.sha256(repr(identity).encode()).hexdigest()[:24])
+        return self.submit(_compile, command, files, folder / target)
 
 
-def compile_library(source: str, folder: Path, stem: str) -> str:
-    """Returns the library's file name in `folder`. A process compiles equal sources once."""
-    built = Path(_KernelCache.load(_PREAMBLE + source)._name)
-    shutil.copyfile(built, folder / (stem + built.suffix))
-    return stem + built.suffix
+def _compile(command: str, files: Mapping[str, str], target: Path) -> Path:
+    if not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent.parent) as scratch:
+            for name, text in files.items():
+                Path(scratch, name).write_text(text, encoding="utf-8")
+            cpp_builder.run_compile_cmd(command, scratch)
+            for name in (*files, target.name):
+                os.replace(Path(scratch, name), target.parent / name)
+    return target

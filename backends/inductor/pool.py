@@ -1,4 +1,4 @@
-"""CPU buffers whose pages stay mapped between calls, because faulting in fresh ones can cost as much as filling them."""
+"""CPU buffers whose pages stay mapped between calls: faulting in fresh ones can cost as much as filling them."""
 
 import contextlib
 import mmap

@@ -16,7 +16,8 @@ class Processor:
     """torch's name for the vector instructions in use, such as AVX2 or AVX512."""
     is_amd: bool
     has_bf16: bool
-    """Whether it multiplies bf16 matrices natively."""
+    """Whether it has AVX-512's bf16 dot products."""
+    has_amx: bool
 
     @property
     def is_x86(self) -> bool:
@@ -42,5 +43,6 @@ def this_processor() -> Processor:
     return Processor(
         vectors=torch.backends.cpu.get_cpu_capability(),
         is_amd="AuthenticAMD" in _vendor_text(),
-        has_bf16=not {"avx512_bf16", "amx_bf16"}.isdisjoint(features()),
+        has_bf16="avx512_bf16" in features(),
+        has_amx="amx_bf16" in features(),
     )

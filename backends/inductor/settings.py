@@ -1,23 +1,36 @@
-"""Inductor's configuration for every build."""
+"""Inductor's configuration, before the owner's flags."""
 
 import shutil
 from typing import Any
 
 from .processor import this_processor
 
+_COMMON = {
+    "compile_threads": 1,  # a pool of subprocesses would import torch once per core
+    "fx_graph_cache": False,  # Kiln's store is the cache
+    "deterministic": True,  # no choice that changes bits is left to a timing
+    "fallback_random": True,
+    "cpp.dynamic_threads": True,
+    "aot_inductor.enable_line_tables": False,
+}
 
-def inductor_settings() -> dict[str, Any]:
-    settings: dict[str, Any] = {
-        "compile_threads": 1,  # a pool of subprocesses would import torch once per core
-        "fx_graph_cache": False,  # Kiln's store is the cache
-        "deterministic": True,  # no choice that changes bits is left to a timing
-        "fallback_random": True,
-        "cpp.dynamic_threads": True,
-        # Inductor checksums its precompiled header with the openssl program.
-        "cpp_cache_precompile_headers": shutil.which("openssl") is not None,
-        "aot_inductor.precompile_headers": shutil.which("openssl") is not None,
-    }
+_WRAPPER = {
+    "allow_buffer_reuse": False,  # it keeps a dead buffer until one of the same size is needed; the pool does better
+    "cpp.descriptive_names": False,
+    "graph_partition": False,
+    # Tracing its patterns takes seconds, and they look for attention and for constant weights, which these graphs lack.
+    "pattern_matcher": False,
+}
+
+
+def inductor_settings(recipe: str) -> dict[str, Any]:
+    settings: dict[str, Any] = dict(_COMMON)
+    if recipe == "wrapper":
+        settings |= _WRAPPER
+    else:
+        settings["aot_inductor.compile_wrapper_opt_level"] = "O0"  # the wrapper only calls kernels
+        settings["aot_inductor.precompile_headers"] = shutil.which("openssl") is not None  # it takes their checksum
     if this_processor().is_x86:
-        settings["cpp.vec_isa_ok"] = True  # skips a trial compilation and a fresh `import torch` per instruction set
+        settings["cpp.vec_isa_ok"] = True  # skips a trial compilation per instruction set
         settings["cpp.march"] = ""  # only the extensions named in the key, not all that -march=native finds
     return settings

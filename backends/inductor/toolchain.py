@@ -96,7 +96,8 @@ def _missing_compiler() -> Missing:
         return Missing(
             "the MSVC C++ compiler (cl)",
             'winget install Microsoft.VisualStudio.2022.BuildTools --override "--passive --includeRecommended '
-            '--add Microsoft.VisualStudio.Workload.VCTools", then start ComfyUI from the x64 Native Tools Command Prompt',
+            '--add Microsoft.VisualStudio.Workload.VCTools", '
+            "then start ComfyUI from the x64 Native Tools Command Prompt",
         )
     if platform.system() == "Darwin":
         return Missing("a C++ compiler (clang++)", "xcode-select --install")

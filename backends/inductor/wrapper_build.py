@@ -1,23 +1,22 @@
 """The `wrapper` recipe: Inductor's Python wrapper beside a library of its kernels."""
 
-from collections.abc import Callable
+import copy
+import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
-from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 
-from ..interface import Handle
-from .cpp import compile_library
+from ..interface import Build, Handle
+from .cpp import Compiler
+from .cpu.library import compile_kernels
+from .cpu.rewrites import rewrite
+from .processor import this_processor
 from .wrapper_load import CONSTANTS_FILE, WRAPPER_FILE, wrapper_globals
-from .wrapper_source import split_module
-
-_SETTINGS = {
-    "allow_buffer_reuse": False,  # it keeps a dead buffer until one of the same size is needed; the pool does better
-    "cpp.descriptive_names": False,
-}
+from .wrapper_source import WrapperSource, split_module
 
 
 class _Generated(BaseException):
@@ -35,8 +34,7 @@ def _stop_with(source: str) -> None:
 def _generate(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> tuple[str, GraphLowering]:
     previous_hook, GraphLowering.save_output_code = GraphLowering.save_output_code, _stop_with
     try:
-        with config.patch(_SETTINGS):
-            compile_fx(graph, inputs)
+        compile_fx(graph, inputs)
     except _Generated as generated:
         return generated.source, generated.lowering
     finally:
@@ -44,21 +42,34 @@ def _generate(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> tuple[
     raise NotImplementedError("the graph computes nothing, so Inductor generated no code")
 
 
-def build_wrapper(
-    graph: torch.fx.GraphModule, inputs: list[torch.Tensor], folder: Path, on_stage: Callable[[str], None]
-) -> Handle:
-    on_stage("lower")
-    generated, lowering = _generate(graph, inputs)
+def build_wrapper(job: Build, rewrites: Collection[str]) -> Handle:
+    # The copy shares the program's fake tensors, so whatever Inductor assumes of their sizes lands in its ShapeEnv.
+    graph = torch.fx.GraphModule(job.program.graph_module, copy.deepcopy(job.program.graph))
+    with Compiler() as compiler:
+        job.on_stage("compile: lower")
+        tuned = compile_kernels(compiler, this_processor()) if rewrite(graph, rewrites, this_processor()) else None
+        header = compiler.prefix_header()
+        source = _write_wrapper(graph, job.folder)
+
+        job.on_stage("compile: C++")
+        fused = compiler.fused_library(source.cpp, header) if source.kernels else None
+        return {
+            "kernels": source.kernels,
+            "fused": fused and _copy_library(fused.result(), job.folder, "fused"),
+            "tuned": tuned and _copy_library(tuned.result(), job.folder, "tuned"),
+        }
+
+
+def _write_wrapper(graph: torch.fx.GraphModule, folder: Path) -> WrapperSource:
+    generated, lowering = _generate(graph, [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")])
     if lowering.mutated_inputs:
         raise ValueError("the graph writes to one of its inputs")
     source = split_module(generated, {*wrapper_globals(), *lowering.constants})
     (folder / WRAPPER_FILE).write_text(source.python, encoding="utf-8")
     if lowering.constants:
         torch.save(dict(lowering.constants), folder / CONSTANTS_FILE)
+    return source
 
-    on_stage("compile")
-    return {
-        "kernels": source.kernels,
-        "library": compile_library(source.cpp, folder, "fused") if source.kernels else None,
-        "has_constants": bool(lowering.constants),
-    }
+
+def _copy_library(built: Path, folder: Path, stem: str) -> str:
+    return shutil.copyfile(built, folder / (stem + built.suffix)).name

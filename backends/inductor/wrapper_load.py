@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..interface import Handle, Program
+from .cpu.calls import NAMESPACE, Kernels
 from .library import Library
 from .pool import POOL
 
@@ -52,9 +53,11 @@ def load_wrapper(folder: Path, handle: Handle) -> Program:
     names = vars(module)
     names.update(wrapper_globals())
     if handle["kernels"]:
-        library = Library(folder / handle["library"])
+        library = Library(folder / handle["fused"])
         names.update({name: library.function(name) for name in handle["kernels"]})
-    if handle["has_constants"]:
+    if handle["tuned"]:
+        names[NAMESPACE] = Kernels(folder / handle["tuned"])
+    if (folder / CONSTANTS_FILE).exists():
         names.update(torch.load(folder / CONSTANTS_FILE, weights_only=True))
     spec.loader.exec_module(module)
 

@@ -7,6 +7,9 @@ import symtable
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from .cpu.calls import NAMESPACE
+
+_TUNED_OP = re.compile(rf"torch\.ops\.{NAMESPACE}\.(\w+)\.default\(")
 _KERNEL_DECLARATION = re.compile(r'extern "C"[^;{]*?\bvoid\s+kernel\(')
 
 
@@ -30,8 +33,8 @@ def split_module(generated: str, provided_names: Collection[str]) -> WrapperSour
 
     call = next(node for node in ast.walk(module) if isinstance(node, ast.FunctionDef) and node.name == "call")
     call.args.args = [argument for argument in call.args.args if argument.arg != "self"]
-    python = ast.unparse(call) + "\n"
-    if unknown := _globals_read(python) - {*kernels, *provided_names, *vars(builtins)}:
+    python = _TUNED_OP.sub(rf"{NAMESPACE}.\1(", ast.unparse(call)) + "\n"
+    if unknown := _globals_read(python) - {NAMESPACE, *kernels, *provided_names, *vars(builtins)}:
         raise NotImplementedError(f"Inductor's wrapper needs {', '.join(sorted(unknown))}, which Kiln does not provide")
     return WrapperSource(python, "\n".join(kernels.values()), list(kernels))
 

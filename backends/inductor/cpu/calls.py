@@ -1,0 +1,90 @@
+"""Calls Kiln's C++ kernels on tensors. Each method has the signature of the op of its name in `ops.py`."""
+
+import ctypes
+import math
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from ..pool import POOL
+
+NAMESPACE = "kiln_cpu"
+"""Of the ops in a graph, and the name by which a wrapper knows its `Kernels`."""
+
+STORAGE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2)
+"""What a weight may be stored in. In the order of `Type` in rows.h."""
+
+COMPUTE_TYPES = STORAGE_TYPES[:3]
+
+_FEWEST_WINOGRAD_CHANNELS = 16
+"""With fewer, the transforms cost more than the products that they save."""
+
+
+def _data(tensor: torch.Tensor | None) -> tuple[int, int]:
+    return (0, 0) if tensor is None else (tensor.data_ptr(), STORAGE_TYPES.index(tensor.dtype))
+
+
+def _layer_data(*tensors: torch.Tensor | None) -> list[int]:
+    if not all(tensor is None or tensor.is_contiguous() for tensor in tensors):
+        raise ValueError("Kiln's CPU kernels take contiguous tensors")
+    return [field for tensor in tensors for field in _data(tensor)]
+
+
+def convolved_size(
+    image: torch.Tensor, weight: torch.Tensor, stride: Sequence[int], padding: Sequence[int]
+) -> tuple[int, ...]:
+    sides = ((image.shape[2 + i] + 2 * padding[i] - weight.shape[2 + i]) // stride[i] + 1 for i in range(2))
+    return (image.shape[0], weight.shape[0], *sides)
+
+
+class Kernels:
+    def __init__(self, library: Path) -> None:
+        self._library = ctypes.CDLL(str(library.resolve()))
+        for name in ("kiln_linear", "kiln_convolution", "kiln_winograd", "kiln_attention"):
+            kernel = getattr(self._library, name)
+            kernel.argtypes = (ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64)
+            kernel.restype = ctypes.c_int64
+
+    def linear(self, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        out = POOL.empty((*rows.shape[:-1], weight.shape[0]), rows.dtype)
+        self._run("kiln_linear", out, *_layer_data(out, rows, weight, bias), math.prod(rows.shape[:-1]), *weight.shape)
+        return out
+
+    def convolution(
+        self,
+        image: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        stride: Sequence[int],
+        padding: Sequence[int],
+    ) -> torch.Tensor:
+        out = POOL.empty(convolved_size(image, weight, stride, padding), image.dtype)
+        geometry = (*weight.shape[2:], *stride, *padding)
+        suits_winograd = (
+            geometry[:4] == (3, 3, 1, 1) and max(padding) <= 1 and min(weight.shape[:2]) >= _FEWEST_WINOGRAD_CHANNELS
+        )
+        name = "kiln_winograd" if suits_winograd else "kiln_convolution"
+        self._run(name, out, *_layer_data(out, image, weight, bias), *image.shape, *out.shape[1:], *geometry)
+        return out
+
+    def attention(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None, upcast: bool
+    ) -> torch.Tensor:
+        q, k, v = (tensor if tensor.stride(3) == 1 else tensor.contiguous() for tensor in (q, k, v))
+        batch, heads, queries, width = q.shape
+        out = POOL.empty((batch, queries, heads, v.shape[3]), q.dtype)
+        tensors = (field for tensor in (q, k, v) for field in (*_data(tensor), *tensor.stride()[:3]))
+        sizes = (batch, heads, queries, k.shape[2], width, v.shape[3])
+        self._run("kiln_attention", out, *_data(out), *tensors, *sizes, upcast, width**-0.5 if scale is None else scale)
+        return out
+
+    def _run(self, name: str, out: torch.Tensor, *fields: int | float) -> None:
+        """`fields` are those of the kernel's struct, in order."""
+        if out.numel() == 0:
+            return
+        problem = struct.pack("".join("d" if isinstance(field, float) else "q" for field in fields), *fields)
+        kernel, threads = getattr(self._library, name), torch.get_num_threads()
+        workspace = POOL.empty((kernel(problem, None, threads),))
+        kernel(problem, workspace.data_ptr(), threads)

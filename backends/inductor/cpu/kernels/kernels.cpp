@@ -1,0 +1,4 @@
+#include "attention.h"
+#include "convolution.h"
+#include "linear.h"
+#include "winograd.h"

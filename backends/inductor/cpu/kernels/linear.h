@@ -1,0 +1,49 @@
+// out[rows][outputs] = input[rows][inputs] * transposed weight[outputs][inputs] + bias
+#pragma once
+#include "product.h"
+
+struct Linear {
+  Data out, input, weight, bias;
+  Index rows, outputs, inputs;
+};
+
+static void pack_weight(float* panel, const void* right, Index, Index column, Index columns, Index start, Index count, bool pairs) {
+  const Linear& p = *static_cast<const Linear*>(right);
+  pack_transposed(panel, p.weight + column * p.inputs + start, p.inputs, columns, count, pairs);
+}
+
+constexpr Index FEW_ROWS = 4;
+
+// Reading the weight is all the work here, so it is read once, in order, and not packed.
+NOINLINE Index linear_of_few_rows(const Linear& p, float* workspace, Index threads) {
+  const Index width = round_up(p.inputs, 2 * LANES), size = (p.rows + threads) * width;
+  if (!workspace) return size;
+  clear(workspace, size);
+  for (Index row = 0; row < p.rows; row++) read_floats(workspace + row * width, p.input + row * p.inputs, p.inputs);
+#pragma omp parallel for num_threads(int(threads))
+  for (Index first = 0; first < p.outputs; first += LANES) {
+    const Index count = smaller(LANES, p.outputs - first);
+    float *weights = workspace + (p.rows + omp_get_thread_num()) * width, sums[FEW_ROWS][LANES];
+    for (Index row = 0; row < p.rows; row++) read_optional(sums[row], p.bias, first, count);
+    for (Index output = 0; output < count; output++) {
+      read_floats(weights, p.weight + (first + output) * p.inputs, p.inputs);
+      for (Index row = 0; row < p.rows; row++) {
+        const float* input = workspace + row * width;
+        Vector even = splat(0), odd = splat(0);
+        for (Index i = 0; i < width; i += 2 * LANES) {
+          even = multiply_add(load(input + i), load(weights + i), even);
+          odd = multiply_add(load(input + i + LANES), load(weights + i + LANES), odd);
+        }
+        sums[row][output] += sum_of_lanes(even + odd);
+      }
+    }
+    for (Index row = 0; row < p.rows; row++) write_floats(p.out + row * p.outputs + first, sums[row], count);
+  }
+  return size;
+}
+
+KERNEL kiln_linear(const Linear& p, float* workspace, Index threads) {
+  if (p.rows <= FEW_ROWS) return linear_of_few_rows(p, workspace, threads);
+  const bool pairs = works_in_pairs(p.input.type);
+  return multiply_blocks({p.out, p.input, {}, p.bias, 1, p.rows, p.outputs, p.inputs, pairs, pack_weight, &p}, workspace, threads);
+}

@@ -1,0 +1,118 @@
+// The matrix product that all kernels share. It works on 32-bit words: a float, or with `pairs` two bfloat16 numbers.
+#pragma once
+#include <omp.h>
+
+#include "rows.h"
+
+#ifdef _WIN32
+#define KERNEL extern "C" __declspec(dllexport) Index
+#else
+#define KERNEL extern "C" __attribute__((visibility("default"))) Index
+#endif
+
+// A tile of sums fills three quarters of the vector registers.
+constexpr int TILE_ROWS = 6, PANEL_VECTORS = LANES / 4, PANEL = PANEL_VECTORS * LANES;
+
+#ifdef KILN_BF16
+INLINE bool works_in_pairs(Type type) { return type == BFLOAT16; }
+#else
+INLINE bool works_in_pairs(Type) { return false; }
+#endif
+
+INLINE Index words_in(Index count, bool pairs) { return pairs ? (count + 1) / 2 : count; }
+
+// The left side of a product, read one word at a time.
+struct Left {
+  const float* words;
+  Index row_step, depth_step;
+};
+
+template <int ROWS, bool PAIRS>
+NOINLINE void multiply_tile(float* sums, const Left& left, const float* panel, Index depth, bool accumulate) {
+  Vector tile[ROWS][PANEL_VECTORS];
+  const float* words = left.words;
+  const Index row_step = left.row_step, depth_step = left.depth_step;
+  UNROLL for (int row = 0; row < ROWS; row++)
+    UNROLL for (int i = 0; i < PANEL_VECTORS; i++) tile[row][i] = splat(0);
+  for (const float* end = panel + depth * PANEL; panel < end; panel += PANEL, words += depth_step) {
+    Vector right[PANEL_VECTORS];
+    UNROLL for (int i = 0; i < PANEL_VECTORS; i++) right[i] = load(panel + i * LANES);
+    UNROLL for (int row = 0; row < ROWS; row++) {
+      const Vector word = splat(words[row * row_step]);
+      UNROLL for (int i = 0; i < PANEL_VECTORS; i++) {
+#ifdef KILN_BF16
+        if (PAIRS) tile[row][i] = multiply_add_pairs(word, right[i], tile[row][i]);
+#endif
+        if (!PAIRS) tile[row][i] = multiply_add(word, right[i], tile[row][i]);
+      }
+    }
+  }
+  UNROLL for (int row = 0; row < ROWS; row++)
+    UNROLL for (int i = 0; i < PANEL_VECTORS; i++) {
+      float* sum = sums + row * PANEL + i * LANES;
+      store(sum, accumulate ? tile[row][i] + load(sum) : tile[row][i]);
+    }
+}
+
+template <bool PAIRS>
+INLINE void multiply_tiles(float* sums, Left left, Index rows, const float* panel, Index depth, bool accumulate) {
+  using Tile = void (*)(float*, const Left&, const float*, Index, bool);
+  static constexpr Tile tiles[] = {multiply_tile<1, PAIRS>, multiply_tile<2, PAIRS>, multiply_tile<3, PAIRS>,
+                                   multiply_tile<4, PAIRS>, multiply_tile<5, PAIRS>, multiply_tile<6, PAIRS>};
+  while (rows > 0) {
+    // A tile of one or two rows has too few sums to hide the latency of each.
+    const Index taken = rows == TILE_ROWS + 1 || rows == TILE_ROWS + 2 ? 4 : smaller(rows, TILE_ROWS);
+    tiles[taken - 1](sums, left, panel, depth, accumulate);
+    rows -= taken, sums += taken * PANEL, left.words += taken * left.row_step;
+  }
+}
+
+// sums[rows][PANEL] = left[rows][depth] * panel[depth][PANEL], or with `accumulate` +=.
+NOINLINE void multiply(float* sums, Left left, Index rows, const float* panel, Index depth, bool accumulate, bool pairs) {
+#ifdef KILN_BF16
+  if (pairs) return multiply_tiles<true>(sums, left, rows, panel, depth, accumulate);
+#endif
+  multiply_tiles<false>(sums, left, rows, panel, depth, accumulate);
+}
+
+// Writes whole vectors: the last one ends in zeros.
+NOINLINE void read_words(float* to, Data from, Index count, bool pairs) {
+  if (!pairs) return read_floats(to, from, count);
+  if (from.type == BFLOAT16) {
+    store(to + (count - 1) / (2 * LANES) * LANES, splat(0));
+    memcpy(to, from.bytes, count * 2);
+    return;
+  }
+  for (Index done = 0; done < count; done += 2 * LANES, to += LANES) {
+    float values[2 * LANES] = {};
+    read_floats(values, from + done, smaller(count - done, 2 * LANES));
+    write_floats({reinterpret_cast<char*>(to), BFLOAT16}, values, 2 * LANES);
+  }
+}
+
+// Turns two rows of floats into one row of words.
+INLINE void join_rows(float* to, const float* first, const float* second, Index count) {
+#ifdef KILN_BF16
+  for (Index i = 0; i < count; i += LANES) store(to + i, to_pairs(load(first + i), load(second + i)));
+#endif
+}
+
+// Makes up to PANEL rows of a matrix the columns of a panel, whose depth is rounded up to whole vectors.
+NOINLINE void pack_transposed(float* panel, Data matrix, Index row_step, Index rows, Index count, bool pairs) {
+  constexpr Index RUN = 512, STAGED_STEP = RUN + LANES, ROWS_AHEAD = 2;
+  alignas(64) float staged[LANES * STAGED_STEP];
+  const Index run_count = pairs ? 2 * RUN : RUN;
+  for (Index first = 0; first < PANEL; first += LANES) {
+    for (Index done = 0; done < count; done += run_count) {
+      const Index taken = smaller(count - done, run_count), words = words_in(taken, pairs);
+      for (Index row = first; row < first + LANES; row++) {
+        float* to = staged + (row - first) * STAGED_STEP;
+        if (row + ROWS_AHEAD < rows) prefetch_run(matrix + (row + ROWS_AHEAD) * row_step + done, taken);
+        if (row < rows) read_words(to, matrix + row * row_step + done, taken, pairs);
+        else clear(to, round_up(words, LANES));
+      }
+      float* columns = panel + words_in(done, pairs) * PANEL + first;
+      for (Index word = 0; word < words; word += LANES) transpose(columns + word * PANEL, PANEL, staged + word, STAGED_STEP);
+    }
+  }
+}

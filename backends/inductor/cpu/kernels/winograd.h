@@ -1,0 +1,190 @@
+// A 3x3 convolution of stride 1 by Winograd's F(4x4, 3x3): 36 products for a patch of 4x4 outputs in place of 144.
+// Always in float32, since the transforms magnify rounding errors.
+#pragma once
+#include "convolution.h"
+
+constexpr Index POINTS = 36, CHANNEL_BLOCK = 64, CHUNK_PATCHES = 132;
+constexpr Index STRIP_PATCHES = 16, STRIP_WIDTH = 4 * STRIP_PATCHES + 2 * LANES;
+
+// The three transforms along one axis, for the points 0, 1, -1, 2, -2 and infinity.
+INLINE void transform_input(float* to, Index to_step, const float* from, Index from_step) {
+  Vector d[6];
+  UNROLL for (int i = 0; i < 6; i++) d[i] = load(from + i * from_step);
+  const Vector even_1 = multiply_add(-4, d[2], d[4]), odd_1 = multiply_add(-4, d[1], d[3]);
+  const Vector even_2 = d[4] - d[2], odd_2 = d[3] - d[1];
+  store(to, multiply_add(4, d[0], multiply_add(-5, d[2], d[4])));
+  store(to + to_step, even_1 + odd_1);
+  store(to + 2 * to_step, even_1 - odd_1);
+  store(to + 3 * to_step, multiply_add(2, odd_2, even_2));
+  store(to + 4 * to_step, multiply_add(-2, odd_2, even_2));
+  store(to + 5 * to_step, multiply_add(4, d[1], multiply_add(-5, d[3], d[5])));
+}
+
+INLINE void transform_filter(float* to, Index to_step, const float* from, Index from_step) {
+  const Vector a = load(from), b = load(from + from_step), c = load(from + 2 * from_step);
+  const Vector even_1 = (a + c) * splat(-1.0f / 6), even_2 = multiply_add(4, c, a) * splat(1.0f / 24);
+  store(to, a * splat(0.25f));
+  store(to + to_step, multiply_add(-1.0f / 6, b, even_1));
+  store(to + 2 * to_step, multiply_add(1.0f / 6, b, even_1));
+  store(to + 3 * to_step, multiply_add(1.0f / 12, b, even_2));
+  store(to + 4 * to_step, multiply_add(-1.0f / 12, b, even_2));
+  store(to + 5 * to_step, c);
+}
+
+INLINE void transform_output(float* to, Index to_step, const float* from, Index from_step, Vector bias) {
+  Vector m[6];
+  UNROLL for (int i = 0; i < 6; i++) m[i] = load(from + i * from_step);
+  const Vector even_1 = m[1] + m[2] + bias, odd_1 = m[1] - m[2], even_2 = m[3] + m[4], odd_2 = m[3] - m[4];
+  store(to, m[0] + even_1 + even_2);
+  store(to + to_step, multiply_add(2, odd_2, odd_1) + bias);
+  store(to + 2 * to_step, multiply_add(4, even_2, even_1));
+  store(to + 3 * to_step, multiply_add(8, odd_2, odd_1) + m[5] + bias);
+}
+
+// Neighbouring patches in one row of one picture; y and x are those of the first output pixel.
+struct Strip {
+  Index item, y, x, patches;
+};
+
+INLINE Strip strip_at(const Convolution& p, Index patch, Index end) {
+  const Index across = divide_up(p.out_width, 4), down = divide_up(p.out_height, 4);
+  const Index patches = smaller(smaller(end - patch, across - patch % across), STRIP_PATCHES);
+  return {patch / across / down, patch / across % down * 4, patch % across * 4, patches};
+}
+
+// Planes of one point each lie an odd number of cache lines apart, or they would all fall into the same cache set.
+INLINE Index plane_size(Index floats) { return round_up(floats, 32) + 16; }
+
+// Writes to[point][patch][CHANNEL_BLOCK] for one vector of channels.
+NOINLINE void transform_strip(float* to, Index plane, const Convolution& p, const Strip& strip, Index channel) {
+  alignas(64) float rows[LANES][STRIP_WIDTH], pixels[6][STRIP_WIDTH][LANES], half_done[6][6][LANES];
+  const Index x = strip.x - p.padding_x, width = 4 * strip.patches + 2, channels = smaller(LANES, p.inputs - channel);
+  const Index first = larger(x, 0), count = smaller(x + width, p.width) - first, area = p.height * p.width;
+  clear(rows[0], LANES * STRIP_WIDTH);
+  for (Index row = 0; row < 6; row++) {
+    const Index y = strip.y - p.padding_y + row;
+    if (y < 0 || y >= p.height) {
+      clear(pixels[row][0], width * LANES);
+      continue;
+    }
+    const Data from = p.input + (strip.item * p.inputs + channel) * area + y * p.width + first;
+    for (Index i = 0; i < channels; i++) {
+      prefetch_run(from + i * area + p.width, count);
+      read_floats(rows[i] + first - x, from + i * area, count);
+    }
+    for (Index i = 0; i < width; i += LANES) transpose(pixels[row][i], LANES, rows[0] + i, STRIP_WIDTH);
+  }
+  for (Index patch = 0; patch < strip.patches; patch++, to += CHANNEL_BLOCK) {
+    for (Index i = 0; i < 6; i++) transform_input(half_done[0][i], 6 * LANES, pixels[0][4 * patch + i], STRIP_WIDTH * LANES);
+    for (Index i = 0; i < 6; i++) transform_input(to + 6 * i * plane, plane, half_done[i][0], LANES);
+  }
+}
+
+// Writes to[point][channel][PANEL].
+NOINLINE void transform_filters(float* to, Index plane, const float* packed, Index channels) {
+  alignas(64) float half_done[6][3][LANES];
+  for (Index channel = 0; channel < channels; channel++, packed += 9 * PANEL, to += PANEL) {
+    for (Index lane = 0; lane < PANEL; lane += LANES) {
+      UNROLL for (int i = 0; i < 3; i++) transform_filter(half_done[0][i], 3 * LANES, packed + i * PANEL + lane, 3 * PANEL);
+      UNROLL for (int i = 0; i < 6; i++) transform_filter(to + 6 * i * plane + lane, plane, half_done[i][0], LANES);
+    }
+  }
+}
+
+// Reads sums[point][patch][PANEL] for one vector of channels.
+NOINLINE void write_strip(const float* sums, Index plane, const Convolution& p, const Strip& strip, Index channel) {
+  alignas(64) float rows[LANES][STRIP_WIDTH], pixels[4][STRIP_WIDTH][LANES], half_done[4][6][LANES], bias[LANES];
+  const Index channels = smaller(LANES, p.outputs - channel), area = p.out_height * p.out_width;
+  const Index count = smaller(4 * strip.patches, p.out_width - strip.x);
+  read_optional(bias, p.bias, channel, channels);
+  for (Index patch = 0; patch < strip.patches; patch++, sums += PANEL) {
+    for (Index i = 0; i < 6; i++) transform_output(half_done[0][i], 6 * LANES, sums + i * plane, 6 * plane, splat(0));
+    for (Index i = 0; i < 4; i++) transform_output(pixels[i][4 * patch], LANES, half_done[i][0], LANES, load(bias));
+  }
+  for (Index row = 0; row < smaller(4, p.out_height - strip.y); row++) {
+    for (Index i = 0; i < count; i += LANES) transpose(rows[0] + i, STRIP_WIDTH, pixels[row][i], LANES);
+    const Data to = p.out + (strip.item * p.outputs + channel) * area + (strip.y + row) * p.out_width + strip.x;
+    for (Index i = 0; i < channels; i++) write_floats(to + i * area, rows[i], count);
+  }
+}
+
+// Patches go through in chunks, so that their transforms stay in the caches.
+struct Chunks {
+  Index patches, size, input_plane, sum_plane, filter_plane, input_floats, thread_floats;
+
+  Chunks(const Convolution& p, Index threads) {
+    patches = p.batch * divide_up(p.out_height, 4) * divide_up(p.out_width, 4);
+    const Index to_fill_threads = smaller(divide_up(threads, divide_up(p.outputs, PANEL)), divide_up(patches, 12));
+    size = divide_up(patches, larger(divide_up(patches, CHUNK_PATCHES), to_fill_threads));
+    input_plane = plane_size(size * CHANNEL_BLOCK);
+    sum_plane = plane_size(size * PANEL);
+    filter_plane = plane_size(CHANNEL_BLOCK * PANEL);
+    input_floats = divide_up(p.inputs, CHANNEL_BLOCK) * POINTS * input_plane;
+    thread_floats = POINTS * (sum_plane + filter_plane);
+  }
+};
+
+NOINLINE void transform_chunk(float* to, const Convolution& p, const Chunks& chunks, Index first, Index channel) {
+  const Index end = smaller(first + chunks.size, chunks.patches);
+  to += channel / CHANNEL_BLOCK * POINTS * chunks.input_plane + channel % CHANNEL_BLOCK;
+  for (Index patch = first; patch < end;) {
+    const Strip strip = strip_at(p, patch, end);
+    transform_strip(to + (patch - first) * CHANNEL_BLOCK, chunks.input_plane, p, strip, channel);
+    patch += strip.patches;
+  }
+}
+
+// One panel of output channels for one chunk.
+NOINLINE void convolve_chunk(const float* inputs, const Convolution& p, const Chunks& chunks, Index first, Index output, float* workspace) {
+  constexpr Index PACKED_CHANNELS = 16;
+  alignas(64) float packed[9 * PACKED_CHANNELS * PANEL];
+  float *sums = workspace, *filters = workspace + POINTS * chunks.sum_plane;
+  const Index end = smaller(first + chunks.size, chunks.patches), outputs = smaller(PANEL, p.outputs - output);
+  for (Index channel = 0; channel < p.inputs; channel += CHANNEL_BLOCK) {
+    const Index channels = smaller(CHANNEL_BLOCK, p.inputs - channel);
+    const Data weight = p.weight + (output * p.inputs + channel) * 9;
+    for (Index done = 0; done < channels; done += PACKED_CHANNELS) {
+      const Index taken = smaller(PACKED_CHANNELS, channels - done);
+      pack_transposed(packed, weight + done * 9, p.inputs * 9, outputs, taken * 9, false);
+      transform_filters(filters + done * PANEL, chunks.filter_plane, packed, taken);
+    }
+    const Index next_count = 9 * smaller(CHANNEL_BLOCK, p.inputs - channel - channels);
+    for (Index point = 0; point < POINTS; point++, inputs += chunks.input_plane) {
+      for (Index row = point; row < outputs; row += POINTS) prefetch_run(weight + (row * p.inputs + channels) * 9, next_count);
+      multiply(sums + point * chunks.sum_plane, {inputs, CHANNEL_BLOCK, 1}, end - first, filters + point * chunks.filter_plane,
+               channels, channel > 0, false);
+    }
+  }
+  for (Index lane = 0; lane < outputs; lane += LANES) {
+    for (Index patch = first; patch < end;) {
+      const Strip strip = strip_at(p, patch, end);
+      write_strip(sums + (patch - first) * PANEL + lane, chunks.sum_plane, p, strip, output + lane);
+      patch += strip.patches;
+    }
+  }
+}
+
+// The padding must be 0 or 1.
+KERNEL kiln_winograd(const Convolution& p, float* workspace, Index threads) {
+  const Chunks chunks(p, threads);
+  const Index panels = divide_up(p.outputs, PANEL), vectors = divide_up(p.inputs, LANES);
+  const Index count = divide_up(chunks.patches, chunks.size), at_once = smaller(count, divide_up(4 * threads, panels));
+  if (workspace) {
+#pragma omp parallel num_threads(int(threads))
+    for (Index first = 0; first < count; first += at_once) {
+      float* own = workspace + at_once * chunks.input_floats + omp_get_thread_num() * chunks.thread_floats;
+      const Index taken = smaller(at_once, count - first);
+#pragma omp for
+      for (Index task = 0; task < taken * vectors; task++) {
+        const Index chunk = task / vectors;
+        transform_chunk(workspace + chunk * chunks.input_floats, p, chunks, (first + chunk) * chunks.size, task % vectors * LANES);
+      }
+#pragma omp for schedule(dynamic)
+      for (Index task = 0; task < taken * panels; task++) {
+        const Index chunk = task / panels;
+        convolve_chunk(workspace + chunk * chunks.input_floats, p, chunks, (first + chunk) * chunks.size, task % panels * PANEL, own);
+      }
+    }
+  }
+  return at_once * chunks.input_floats + threads * chunks.thread_floats;
+}

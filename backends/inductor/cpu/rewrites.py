@@ -1,0 +1,120 @@
+"""Replaces the heavy ops of a graph with Kiln's kernels, where this processor gains by it."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ...attention import attention
+from ..processor import Processor
+from . import ops
+from .calls import COMPUTE_TYPES, STORAGE_TYPES
+
+aten = torch.ops.aten
+
+_CASTS = (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten._to_copy.default)
+
+
+def _value(node: Node) -> torch.Tensor:
+    value: torch.Tensor = node.meta["val"]
+    return value
+
+
+def _arguments(node: Node) -> dict[str, Any]:
+    """By their names in the op's schema, with defaults."""
+    assert isinstance(node.target, torch._ops.OpOverload)
+    schema = node.target._schema.arguments
+    given = {argument.name: value for argument, value in zip(schema, node.args, strict=False)}
+    return {argument.name: argument.default_value for argument in schema} | given | dict(node.kwargs)
+
+
+def _as_stored(weight: Node | None) -> Node | None:
+    """The kernels convert as they read, which saves writing a copy of the weight in each call."""
+    if weight is None or weight.target not in _CASTS:
+        return weight
+    source = weight.all_input_nodes[0]
+    is_only_read = all(user.target in _READERS for user in weight.users)
+    return source if source.op == "placeholder" and is_only_read and _value(source).dtype in STORAGE_TYPES else weight
+
+
+def _layer_operands(arguments: dict[str, Any]) -> tuple[Node | None, ...]:
+    return arguments["input"], _as_stored(arguments["weight"]), _as_stored(arguments["bias"])
+
+
+def _is_plain_layer(arguments: dict[str, Any], weight_dimensions: int) -> bool:
+    weight, bias = _value(arguments["weight"]), arguments["bias"]
+    return (
+        weight.ndim == weight_dimensions
+        and all(isinstance(size, int) and size > 0 for size in weight.shape)
+        and (bias is None or tuple(_value(bias).shape) == (weight.shape[0],))
+    )
+
+
+def _suits(dtype: torch.dtype, processor: Processor) -> bool:
+    """torch's own kernels reach the matrix unit of a processor that has one, and Kiln's do not."""
+    return dtype in COMPUTE_TYPES and not (dtype == torch.bfloat16 and processor.has_amx)
+
+
+def _linear(node: Node, processor: Processor) -> Node | None:
+    arguments = _arguments(node)
+    operands = _layer_operands(arguments)
+    mkl_is_at_its_best = (
+        not processor.is_amd and _value(node).dtype == torch.float32 and operands[1] is arguments["weight"]
+    )
+    if mkl_is_at_its_best or not _is_plain_layer(arguments, 2):
+        return None
+    return node.graph.call_function(ops.linear, operands)
+
+
+def _per_axis(values: list[int]) -> list[int]:
+    return [values[0], values[-1]]
+
+
+def _convolution(node: Node, processor: Processor) -> Node | None:
+    arguments = _arguments(node)
+    is_dense = arguments["groups"] == 1 and set(arguments["dilation"]) == {1}
+    if not is_dense or _value(node).ndim != 4 or not _is_plain_layer(arguments, 4):
+        return None
+    geometry = _per_axis(arguments["stride"]), _per_axis(arguments["padding"])
+    result = node.graph.call_function(ops.convolution, (*_layer_operands(arguments), *geometry))
+    if not _value(node).is_contiguous():  # a later view may rely on the layout
+        return node.graph.call_function(aten.contiguous.default, (result,), {"memory_format": torch.channels_last})
+    return result
+
+
+def _attention(node: Node, processor: Processor) -> Node | None:
+    arguments = _arguments(node)
+    q, k, v = (_value(arguments[name]) for name in "qkv")
+    scale = arguments["scale"]
+    has_equal_heads = q.shape[:2] == k.shape[:2] == v.shape[:2]
+    has_positive_scale = scale is None or (isinstance(scale, float) and scale > 0)
+    if arguments["mask"] is not None or not (has_equal_heads and has_positive_scale and q.dtype == k.dtype == v.dtype):
+        return None
+    return node.graph.call_function(ops.attention, (*(arguments[name] for name in "qkv"), scale, arguments["upcast"]))
+
+
+_REWRITES: dict[str, tuple[torch._ops.OpOverload, Callable[[Node, Processor], Node | None]]] = {
+    "linear": (aten.linear.default, _linear),
+    "convolution": (aten.conv2d.default, _convolution),
+    "attention": (attention, _attention),
+}
+
+_READERS = (aten.linear.default, aten.conv2d.default)
+
+
+def rewrite(module: GraphModule, names: Collection[str], processor: Processor) -> bool:
+    """Changes `module` in place, and tells whether it now calls any of Kiln's kernels."""
+    changed = False
+    for name in names if processor.is_x86 else ():
+        target, replace = _REWRITES[name]
+        for node in module.graph.find_nodes(op="call_function", target=target):
+            with module.graph.inserting_before(node):
+                replacement = replace(node, processor) if _suits(_value(node).dtype, processor) else None
+            if replacement is not None:
+                replacement.meta["val"] = _value(node)
+                node.replace_all_uses_with(replacement)
+                module.graph.erase_node(node)
+                changed = True
+    module.recompile()
+    return changed
