@@ -93,14 +93,14 @@ NOINLINE void attend(const float* packed, const Attention& p, const PackedHead& 
 
   for (Index first = 0; first < p.keys; first += KEY_BLOCK) {
     const Index keys = smaller(KEY_BLOCK, p.keys - first), depth = words_in(keys, layout.pairs);
-    multiply(scores, {packed + first * layout.key_step, layout.key_step, 1}, keys, queries, layout.words, false, layout.pairs);
+    multiply(scores, {packed + first * layout.key_step, layout.key_step, 1, 0}, keys, queries, layout.words, false, layout.pairs);
     weigh(scores, keys, softmax, sums, p.value_width, scale_in_base_two);
     if (layout.pairs) {
       if (keys % 2) clear(scores + keys * PANEL, PANEL);
       for (Index i = 0; i < depth; i++) join_rows(scores + i * PANEL, scores + 2 * i * PANEL, scores + (2 * i + 1) * PANEL, PANEL);
     }
     const float* values = packed + layout.values_start + words_in(first, layout.pairs) * layout.value_step;
-    multiply(sums, {values, 1, layout.value_step}, p.value_width, scores, depth, true, layout.pairs);
+    multiply(sums, {values, 1, layout.value_step, 0}, p.value_width, scores, depth, true, layout.pairs);
   }
 
   for (Index i = 0; i < PANEL_VECTORS; i++) store(totals + i * LANES, splat(1) / softmax.total[i]);

@@ -48,14 +48,18 @@ NOINLINE void multiply_block(const Product& p, const Block& block, float* worksp
     for (Index row = block.row, end = row + block.rows; row < end; row += TILE_ROWS) {
       const Index rows = smaller(TILE_ROWS, end - row);
       const Data from = p.left + row * p.depth + start;
-      Left left = {reinterpret_cast<const float*>(from.bytes), words_in(p.depth, p.pairs), 1};
+      const Index row_step = words_in(p.depth, p.pairs);
+      Left left = {reinterpret_cast<const float*>(from.bytes), row_step, 1, TILE_ROWS * row_step};
       if (!left_is_words) {
-        for (Index r = 0; r < rows; r++) read_words(staged + r * STAGED_STEP, from + r * p.depth, count, p.pairs);
-        left = {staged, STAGED_STEP, 1};
+        for (Index r = 0; r < rows; r++) {
+          read_words(staged + r * STAGED_STEP, from + r * p.depth, count, p.pairs);
+          prefetch_run(from + (r + TILE_ROWS) * p.depth, count);
+        }
+        left = {staged, STAGED_STEP, 1, 0};
       }
       for (Index i = 0; i < panels; i++) {
-        for (Index r = TILE_ROWS + i; r < smaller(2 * TILE_ROWS, end - row); r += panels) prefetch_run(from + r * p.depth, count);
-        if (start > 0) prefetch_run(floats_at(sums), rows * PANEL);
+        const Data out = p.out + (block.item * p.rows + row) * p.columns + block.column + i * PANEL;
+        if (start + count == p.depth) for (Index r = 0; r < rows; r++) prefetch_run(out + r * p.columns, PANEL);
         multiply(sums, left, rows, packed + i * panel_size, words, start > 0, p.pairs);
         if (start + count == p.depth) write_tile(p, block.item, sums, row, rows, block.column + i * PANEL, bias + i * PANEL);
         if (step < p.depth) sums += TILE_ROWS * PANEL;

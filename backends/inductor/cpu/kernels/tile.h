@@ -25,6 +25,8 @@ INLINE Index words_in(Index count, bool pairs) { return pairs ? (count + 1) / 2 
 struct Left {
   const float* words;
   Index row_step, depth_step;
+  // Rows that come from beyond the L2 cache are fetched this many words ahead, and the next tile's sums with them.
+  Index ahead;
 };
 
 template <int ROWS, bool PAIRS>
@@ -34,16 +36,23 @@ NOINLINE void multiply_tile(float* sums, const Left& left, const float* panel, I
   const Index row_step = left.row_step, depth_step = left.depth_step;
   UNROLL for (int row = 0; row < ROWS; row++)
     UNROLL for (int i = 0; i < PANEL_VECTORS; i++) tile[row][i] = splat(0);
-  for (const float* end = panel + depth * PANEL; panel < end; panel += PANEL, words += depth_step) {
-    Vector right[PANEL_VECTORS];
-    UNROLL for (int i = 0; i < PANEL_VECTORS; i++) right[i] = load(panel + i * LANES);
-    UNROLL for (int row = 0; row < ROWS; row++) {
-      const Vector word = splat(words[row * row_step]);
-      UNROLL for (int i = 0; i < PANEL_VECTORS; i++) {
+  const Index run = left.ahead ? 16 : depth;
+  for (Index done = 0; done < depth; done += run) {
+    if (left.ahead) {
+      const float* next_sums = sums + ROWS * PANEL + (done % PANEL) * ROWS;
+      UNROLL for (int row = 0; row < ROWS; row++) prefetch(words + left.ahead + row * row_step), prefetch(next_sums + 16 * row);
+    }
+    for (const float* end = panel + smaller(run, depth - done) * PANEL; panel < end; panel += PANEL, words += depth_step) {
+      Vector right[PANEL_VECTORS];
+      UNROLL for (int i = 0; i < PANEL_VECTORS; i++) right[i] = load(panel + i * LANES);
+      UNROLL for (int row = 0; row < ROWS; row++) {
+        const Vector word = splat(words[row * row_step]);
+        UNROLL for (int i = 0; i < PANEL_VECTORS; i++) {
 #ifdef KILN_BF16
-        if (PAIRS) tile[row][i] = multiply_add_pairs(word, right[i], tile[row][i]);
+          if (PAIRS) tile[row][i] = multiply_add_pairs(word, right[i], tile[row][i]);
 #endif
-        if (!PAIRS) tile[row][i] = multiply_add(word, right[i], tile[row][i]);
+          if (!PAIRS) tile[row][i] = multiply_add(word, right[i], tile[row][i]);
+        }
       }
     }
   }

@@ -20,8 +20,14 @@ INLINE void transform_input(float* to, Index to_step, const float* from, Index f
   store(to + 5 * to_step, multiply_add(4, d[1], multiply_add(-5, d[3], d[5])));
 }
 
-INLINE void transform_filter(float* to, Index to_step, const float* from, Index from_step) {
-  const Vector a = load(from), b = load(from + from_step), c = load(from + 2 * from_step);
+constexpr float FILTER_MATRIX[6][3] = {{0.25f, 0, 0},
+                                       {-1.0f / 6, -1.0f / 6, -1.0f / 6},
+                                       {-1.0f / 6, 1.0f / 6, -1.0f / 6},
+                                       {1.0f / 24, 1.0f / 12, 1.0f / 6},
+                                       {1.0f / 24, -1.0f / 12, 1.0f / 6},
+                                       {0, 0, 1}};
+
+INLINE void transform_filter(float* to, Index to_step, Vector a, Vector b, Vector c) {
   const Vector even_1 = (a + c) * splat(-1.0f / 6), even_2 = multiply_add(4, c, a) * splat(1.0f / 24);
   store(to, a * splat(0.25f));
   store(to + to_step, multiply_add(-1.0f / 6, b, even_1));
@@ -80,13 +86,17 @@ NOINLINE void transform_strip(float* to, Index plane, const Convolution& p, cons
   }
 }
 
-// Writes to[point][channel][PANEL].
-NOINLINE void transform_filters(float* to, Index plane, const float* packed, Index channels) {
-  alignas(64) float half_done[6][3][LANES];
+// Writes to[point][channel][PANEL] for one row of six points, which is as much as stays in the L2 cache.
+NOINLINE void transform_filters(float* to, Index plane, const float* packed, Index channels, Index row) {
+  const Vector top = splat(FILTER_MATRIX[row][0]), middle = splat(FILTER_MATRIX[row][1]), bottom = splat(FILTER_MATRIX[row][2]);
   for (Index channel = 0; channel < channels; channel++, packed += 9 * PANEL, to += PANEL) {
-    for (Index lane = 0; lane < PANEL; lane += LANES) {
-      UNROLL for (int i = 0; i < 3; i++) transform_filter(half_done[0][i], 3 * LANES, packed + i * PANEL + lane, 3 * PANEL);
-      UNROLL for (int i = 0; i < 6; i++) transform_filter(to + 6 * i * plane + lane, plane, half_done[i][0], LANES);
+    UNROLL for (int lane = 0; lane < PANEL; lane += LANES) {
+      Vector g[3];
+      UNROLL for (int i = 0; i < 3; i++) {
+        const float* column = packed + i * PANEL + lane;
+        g[i] = multiply_add(top, load(column), multiply_add(middle, load(column + 3 * PANEL), bottom * load(column + 6 * PANEL)));
+      }
+      transform_filter(to + lane, plane, g[0], g[1], g[2]);
     }
   }
 }
@@ -120,7 +130,7 @@ struct Chunks {
     sum_plane = plane_size(size * PANEL);
     filter_plane = plane_size(CHANNEL_BLOCK * PANEL);
     input_floats = divide_up(p.inputs, CHANNEL_BLOCK) * POINTS * input_plane;
-    thread_floats = POINTS * (sum_plane + filter_plane);
+    thread_floats = POINTS * sum_plane + 6 * filter_plane + 9 * CHANNEL_BLOCK * PANEL;
   }
 };
 
@@ -136,23 +146,18 @@ NOINLINE void transform_chunk(float* to, const Convolution& p, const Chunks& chu
 
 // One panel of output channels for one chunk.
 NOINLINE void convolve_chunk(const float* inputs, const Convolution& p, const Chunks& chunks, Index first, Index output, float* workspace) {
-  constexpr Index PACKED_CHANNELS = 16;
-  alignas(64) float packed[9 * PACKED_CHANNELS * PANEL];
-  float *sums = workspace, *filters = workspace + POINTS * chunks.sum_plane;
+  float *sums = workspace, *filters = sums + POINTS * chunks.sum_plane, *packed = filters + 6 * chunks.filter_plane;
   const Index end = smaller(first + chunks.size, chunks.patches), outputs = smaller(PANEL, p.outputs - output);
   for (Index channel = 0; channel < p.inputs; channel += CHANNEL_BLOCK) {
     const Index channels = smaller(CHANNEL_BLOCK, p.inputs - channel);
     const Data weight = p.weight + (output * p.inputs + channel) * 9;
-    for (Index done = 0; done < channels; done += PACKED_CHANNELS) {
-      const Index taken = smaller(PACKED_CHANNELS, channels - done);
-      pack_transposed(packed, weight + done * 9, p.inputs * 9, outputs, taken * 9, false);
-      transform_filters(filters + done * PANEL, chunks.filter_plane, packed, taken);
-    }
+    pack_transposed(packed, weight, p.inputs * 9, outputs, channels * 9, false);
     const Index next_count = 9 * smaller(CHANNEL_BLOCK, p.inputs - channel - channels);
     for (Index point = 0; point < POINTS; point++, inputs += chunks.input_plane) {
       for (Index row = point; row < outputs; row += POINTS) prefetch_run(weight + (row * p.inputs + channels) * 9, next_count);
-      multiply(sums + point * chunks.sum_plane, {inputs, CHANNEL_BLOCK, 1}, end - first, filters + point * chunks.filter_plane,
-               channels, channel > 0, false);
+      if (point % 6 == 0) transform_filters(filters, chunks.filter_plane, packed, channels, point / 6);
+      const Left left = {inputs, CHANNEL_BLOCK, 1, 4 * TILE_ROWS * CHANNEL_BLOCK};
+      multiply(sums + point * chunks.sum_plane, left, end - first, filters + point % 6 * chunks.filter_plane, channels, channel > 0, false);
     }
   }
   for (Index lane = 0; lane < outputs; lane += LANES) {
