@@ -1,0 +1,78 @@
+"""The server's half of the IREE backend. Only `load` imports IREE, and then only its runtime."""
+
+import functools
+import hashlib
+import importlib.metadata
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from ..interface import Backend, Handle, Missing, Program, Recipe
+from .recipes import LADDERS
+from .targets import find_target
+
+_PACKAGES = ("iree-base-compiler", "iree-base-runtime")
+_OLDEST_RELEASE = (3, 14)
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Stands in for a version number of the rewrites, which someone would forget to raise."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(path.read_text(encoding="utf-8").encode())
+    return digest.hexdigest()[:16]
+
+
+def _versions() -> dict[str, str]:
+    """Of the packages that are installed."""
+    return {
+        package: found.version for package in _PACKAGES for found in list(importlib.metadata.distributions(name=package))[:1]
+    }
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, version.split(".")[:2]))
+
+
+class IreeBackend:
+    def recipes(self, device: torch.device, target: str | None = None) -> Sequence[Recipe]:
+        return LADDERS[find_target(device, target).kind]
+
+    def probe(self, device: torch.device, recipe: str) -> list[Missing]:
+        oldest = ".".join(map(str, _OLDEST_RELEASE))
+        fix = f'"{sys.executable}" -m pip install --upgrade ' + " ".join(f'"{name}>={oldest}"' for name in _PACKAGES)
+        versions = _versions()
+        if absent := [name for name in _PACKAGES if name not in versions]:
+            return [Missing(f"IREE ({' and '.join(absent)})", fix)]
+        releases = set(map(_release, versions.values()))
+        if len(releases) > 1 or min(releases) < _OLDEST_RELEASE:
+            wanted = f"IREE's compiler and runtime from one release, {oldest} or newer"
+            return [Missing(f"{wanted} (found {self.toolchain(device)})", fix)]
+        return []
+
+    def toolchain(self, device: torch.device) -> str:
+        return ", ".join(f"{name} {version}" for name, version in _versions().items()) or "none"
+
+    def key_parts(self, device: torch.device, target: str | None = None) -> dict[str, str]:
+        return {
+            "iree backend": _source_digest(),
+            "iree": self.toolchain(device),
+            "target": find_target(device, target).describe(),
+        }
+
+    def load(self, folder: Path, handle: Handle, device: torch.device) -> Program:
+        from .program import LoadedProgram
+
+        return LoadedProgram(folder / handle["module"], handle["driver"], device)
+
+    def workspace_bytes(self, device: torch.device) -> int:
+        return 0
+
+    def release_memory(self) -> None:
+        pass
+
+
+BACKEND: Backend = IreeBackend()

@@ -1,0 +1,116 @@
+"""Rewrites a graph into the ops that IREE's torch front end lowers well."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..attention import as_sdpa, attention
+
+aten = torch.ops.aten
+
+Table = dict[Any, Callable[..., Any]]
+
+_KEPT_WHOLE = (aten.scaled_dot_product_attention.default, aten.upsample_nearest2d.vec)
+
+
+def _widened(x: Tensor) -> Tensor:
+    """Eager kernels compute in fp32 and round once; IREE would round after every step."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _scaled(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * weight.to(x.dtype)
+    return x if bias is None else x + bias.to(x.dtype)
+
+
+def _mean(x: Tensor, trailing_dims: int) -> Tensor:
+    return x.sum(list(range(x.ndim - trailing_dims, x.ndim)), keepdim=True) / math.prod(x.shape[-trailing_dims:])
+
+
+def _standardized(x: Tensor, trailing_dims: int, eps: float) -> Tensor:
+    centred = x - _mean(x, trailing_dims)
+    return centred * torch.rsqrt(_mean(centred * centred, trailing_dims) + eps)
+
+
+def _layer_norm(
+    x: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Tensor:
+    return _scaled(_standardized(_widened(x), len(shape), eps), weight, bias).to(x.dtype)
+
+
+def _group_norm(
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Tensor:
+    grouped = _widened(x).reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
+    per_channel = (x.shape[1], *[1] * (x.ndim - 2))
+    weight, bias = (None if part is None else part.reshape(per_channel) for part in (weight, bias))
+    return _scaled(_standardized(grouped, x.ndim - 1, eps).reshape(x.shape), weight, bias).to(x.dtype)
+
+
+def _rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    wide = _widened(x)
+    eps = torch.finfo(wide.dtype).eps if eps is None else eps
+    return _scaled(wide * torch.rsqrt(_mean(wide * wide, len(shape)) + eps), weight, None).to(x.dtype)
+
+
+def _silu(x: Tensor) -> Tensor:
+    wide = _widened(x)
+    return (wide * torch.sigmoid(wide)).to(x.dtype)
+
+
+def _gelu(x: Tensor, approximate: str = "none") -> Any:
+    return NotImplemented if x.dtype.itemsize >= 4 else aten.gelu(x.float(), approximate=approximate).to(x.dtype)
+
+
+def _split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
+    """torch's own version makes strided views, which IREE turns into gathers."""
+    return [aten.slice(x, dim, sum(sizes[:index]), sum(sizes[: index + 1])) for index in range(len(sizes))]
+
+
+def _unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
+    return [x.select(dim, index) for index in range(x.shape[dim])]
+
+
+def _addcmul(x: Tensor, first: Tensor, second: Tensor, value: float = 1) -> Tensor:
+    product = _widened(first) * _widened(second)
+    dtype = torch.promote_types(x.dtype, torch.promote_types(first.dtype, second.dtype))
+    return (_widened(x) + (product if value == 1 else product * value)).to(dtype)
+
+
+_COMMON: Table = {
+    attention: as_sdpa,
+    aten.layer_norm.default: _layer_norm,
+    aten.group_norm.default: _group_norm,
+    aten.rms_norm.default: _rms_norm,
+    aten.silu.default: _silu,
+    aten.gelu.default: _gelu,
+    aten.split_with_sizes.default: _split_with_sizes,
+    aten.unbind.int: _unbind,
+    aten.addcmul.default: _addcmul,
+}
+
+
+def decompose(program: torch.export.ExportedProgram, for_target: Table) -> torch.fx.GraphModule:
+    table = torch.export.default_decompositions()
+    for op in _KEPT_WHOLE:
+        table.pop(op, None)
+    table.update({**_COMMON, **for_target})
+    module = program.run_decompositions(table).graph_module
+    # The server's guards have checked all that these assert.
+    for node in reversed(module.graph.nodes):
+        if node.op == "call_function" and not node.users:
+            module.graph.erase_node(node)
+    return module

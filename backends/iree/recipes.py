@@ -1,0 +1,12 @@
+"""The ladder of recipes for each kind of target, fastest first."""
+
+from ..interface import Recipe
+
+_PLAIN = Recipe("plain", dynamic=False)
+
+LADDERS = {
+    "cpu": (Recipe("tiled", ("--iree-opt-data-tiling", "--iree-llvmcpu-enable-ukernels=all"), share=2), _PLAIN),
+    "cuda": (_PLAIN,),
+    "hip": (_PLAIN,),
+    "vulkan": (_PLAIN,),
+}
