@@ -2,6 +2,7 @@
 
 from ..interface import Build, Handle
 from .compiler import compile_module
+from .cpu.lowering import DECOMPOSITIONS
 from .decompositions import decompose
 from .importer import import_graph
 from .targets import find_target
@@ -15,7 +16,7 @@ def build(job: Build) -> Handle:
     job.on_stage("import")
     # The source stays in the artifact: the printed command line needs it, and it holds no weights.
     source = job.folder / _SOURCE_FILE
-    source.write_text(import_graph(decompose(job.program, {})), encoding="utf-8")
+    source.write_text(import_graph(decompose(job.program, DECOMPOSITIONS if job.recipe == "kernels" else {})), encoding="utf-8")
     job.on_stage("compile")
     compile_module(source, job.folder / _MODULE_FILE, [*target.compiler_flags(), *job.flags], job.on_stage)
     return {"module": _MODULE_FILE, "driver": target.driver}

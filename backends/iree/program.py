@@ -34,7 +34,7 @@ _ELEMENT_TYPES = {
 @functools.cache
 def _open(driver: str, index: int | None) -> Any:
     if driver == "local-task":
-        runtime.flags.parse_flags(f"--task_topology_max_group_count={torch.get_num_threads()}")
+        runtime.flags.parse_flags(f"--task_topology_max_group_count={torch.get_num_threads()}", "--task_worker_stack_size=2097152")
     return runtime.get_driver(driver).create_default_device()
 
 

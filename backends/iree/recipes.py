@@ -5,7 +5,7 @@ from ..interface import Recipe
 _PLAIN = Recipe("plain", dynamic=False)
 
 LADDERS = {
-    "cpu": (Recipe("tiled", ("--iree-opt-data-tiling", "--iree-llvmcpu-enable-ukernels=all"), share=2), _PLAIN),
+    "cpu": (Recipe("kernels", (), share=2), _PLAIN),
     "cuda": (_PLAIN,),
     "hip": (_PLAIN,),
     "vulkan": (_PLAIN,),

@@ -32,6 +32,7 @@ class Target:
                 "--iree-hal-target-device=local",
                 "--iree-hal-local-target-device-backends=llvm-cpu",
                 "--iree-llvmcpu-target-cpu=host",
+                "--iree-llvmcpu-stack-allocation-limit=524288",
             ]
         option = {"cuda": "cuda", "hip": "rocm", "vulkan": "vulkan"}[self.kind]
         return [f"--iree-hal-target-device={self.kind}", *([f"--iree-{option}-target={self.chip}"] if self.chip else [])]

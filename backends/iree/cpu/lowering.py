@@ -1,0 +1,108 @@
+"""Decides which ops go to Kiln's kernels, and stands for such a call in the FX graph."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...attention import as_sdpa, attention, broadcastable_mask
+from . import attention as attention_kernel
+from . import products
+from .dispatch import Kernel, define
+from .tile import SQUARE
+
+aten = torch.ops.aten
+
+_FEWEST_TOKENS = 12
+"""Below this most lanes would idle, and reading the weight is all the work there is."""
+_MOST_TAPS = 256
+
+# The pack can be imported twice in one process, under ComfyUI's name for it and under its own.
+if not hasattr(torch.ops.kiln, "iree_kernel"):
+    torch.library.define(
+        "kiln::iree_kernel", "(str name, int[] settings, Tensor like, Tensor a, Tensor b, Tensor c, Tensor? d) -> Tensor"
+    )
+    torch.library.register_fake("kiln::iree_kernel", lambda name, settings, like, *_: like.new_empty(like.shape))
+
+KERNEL_CALL = torch.ops.kiln.iree_kernel.default
+
+
+def definition(call: torch.fx.Node, symbol: str) -> str:
+    """The MLIR of a function `symbol` that does the work of a KERNEL_CALL, given the call's tensors."""
+    arguments: Any = call.args
+    name, settings, *operands = arguments
+    kernels: dict[str, Kernel] = {
+        "attention": attention_kernel.attention,
+        "linear": products.linear,
+        "convolution": functools.partial(products.convolution, stride=settings[:2], padding=settings[2:]),
+    }
+    return define(symbol, kernels[name], [operand.meta["val"] for operand in operands if operand is not None])
+
+
+def _call(name: str, shape: Sequence[int], *operands: Tensor, settings: Sequence[int] = ()) -> Tensor:
+    like = operands[0].new_empty(shape, dtype=torch.float32)
+    padded = [*(operand.float() for operand in operands), None][:4]
+    result: Tensor = KERNEL_CALL(name, settings, like, *padded)
+    return result.to(operands[0].dtype)
+
+
+def _fits(*tensors: Tensor) -> bool:
+    return all(tensor.dtype in (torch.float32, torch.float16, torch.bfloat16) for tensor in tensors)
+
+
+def _is_static(*sizes: int) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+def _example(size: int | torch.SymInt) -> int:
+    """Comparing the symbol itself would narrow the sizes that the artifact accepts."""
+    return size if isinstance(size, int) else int(size.node.hint)
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, upcast: bool) -> Tensor:
+    batch, heads, tokens, width = q.shape
+    widths = width, v.shape[3]
+    if not (_fits(q, k, v) and _is_static(*widths) and max(widths) <= attention_kernel.WIDEST_HEAD):
+        return as_sdpa(q, k, v, mask, scale, upcast)
+    operands = [q.float() * (width**-0.5 if scale is None else scale), *(x.expand(batch, heads, -1, -1) for x in (k, v))]
+    if mask is not None:
+        operands.append(broadcastable_mask(torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask))
+    return _call("attention", (batch, tokens, heads, v.shape[3]), *operands).to(q.dtype)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if not (_fits(x, weight) and weight.ndim == 2 and _is_static(*weight.shape)):
+        return NotImplemented
+    outputs, inputs = weight.shape
+    if _example(x.numel()) < _FEWEST_TOKENS * inputs:
+        sums = (x.float().unsqueeze(-2) * weight.float()).sum(-1)
+        return (sums if bias is None else sums + bias.float()).to(x.dtype)
+    if outputs % SQUARE or inputs % SQUARE:
+        return NotImplemented
+    return _call("linear", (*x.shape[:-1], outputs), x, weight, x.new_zeros(outputs) if bias is None else bias)
+
+
+def _convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Any:
+    is_plain = x.ndim == 4 and not transposed and groups == 1 and set(dilation) == {1}
+    if not (is_plain and _fits(x, weight) and _is_static(*weight.shape) and weight[0, 0].numel() <= _MOST_TAPS):
+        return NotImplemented
+    stride, padding = [*stride, *stride][:2], [*padding, *padding][:2]  # one number stands for both axes
+    image = [(x.shape[2 + axis] + 2 * padding[axis] - weight.shape[2 + axis]) // stride[axis] + 1 for axis in (0, 1)]
+    outputs = weight.shape[0]
+    bias = x.new_zeros(outputs) if bias is None else bias
+    return _call("convolution", (x.shape[0], outputs, *image), x, weight, bias, settings=[*stride, *padding])
+
+
+DECOMPOSITIONS = {attention: _attention, aten.linear.default: _linear, aten.convolution.default: _convolution}
