@@ -1,10 +1,22 @@
 """Attention as one op, which a backend lowers as it likes and which otherwise runs the kernel the user chose."""
 
+from contextvars import ContextVar
+from typing import Any
+
 import torch
 
 SCHEMA = "(Tensor q, Tensor k, Tensor v, Tensor? mask, float? scale, bool upcast) -> Tensor"
 """q, k and v are [batch, heads, tokens, width] with any strides; the result is contiguous [batch, tokens, heads, width].
 `mask` is whatever ComfyUI's attention functions take."""
+
+OPAQUE_SCHEMA = (
+    "(Tensor q, Tensor k, Tensor v, int heads, Tensor? mask, float? scale, bool upcast, bool skip_reshape, "
+    "bool skip_output_reshape, bool low_precision, bool with_options) -> Tensor"
+)
+"""A second op, which no backend may lower: it calls ComfyUI's attention just as the block did, overrides included."""
+
+CALL_OPTIONS: ContextVar[dict[str, Any] | None] = ContextVar("transformer_options", default=None)
+"""The `transformer_options` of the region call under way."""
 
 
 def _run_chosen_kernel(
@@ -50,10 +62,50 @@ def _result_like(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: object) 
     return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
 
 
+def _call_as_the_block_did(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    heads: int,
+    mask: torch.Tensor | None,
+    scale: float | None,
+    upcast: bool,
+    skip_reshape: bool,
+    skip_output_reshape: bool,
+    low_precision: bool,
+    with_options: bool,
+) -> torch.Tensor:
+    from comfy.ldm.modules.attention import optimized_attention
+
+    keywords = {
+        "mask": mask,
+        "scale": scale,
+        "attn_precision": torch.float32 if upcast else None,
+        "skip_reshape": skip_reshape or None,
+        "skip_output_reshape": skip_output_reshape or None,
+        "low_precision_attention": None if low_precision else False,
+        "transformer_options": CALL_OPTIONS.get() if with_options else None,
+    }
+    given = {name: value for name, value in keywords.items() if value is not None}
+    result = optimized_attention(q, k, v, heads, **given)
+    # The compiler reads the result as raw memory of the promised layout, and may write to it.
+    return _opaque_result_like(q, k, v, heads, mask, scale, upcast, skip_reshape, skip_output_reshape).copy_(result)
+
+
+def _opaque_result_like(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, heads: int, *rest: Any) -> torch.Tensor:
+    skip_reshape, skip_output_reshape = rest[3:5]
+    batch, tokens, width = q.shape[0], q.shape[-2], v.shape[-1] if skip_reshape else v.shape[-1] // heads
+    return q.new_empty((batch, heads, tokens, width) if skip_output_reshape else (batch, tokens, heads * width))
+
+
 # The pack can be imported twice in one process, under ComfyUI's name for it and under its own.
 if not hasattr(torch.ops.kiln, "attention"):
     torch.library.define("kiln::attention", SCHEMA)
     torch.library.impl("kiln::attention", "CompositeExplicitAutograd", _run_chosen_kernel)
     torch.library.register_fake("kiln::attention", _result_like)
+    torch.library.define("kiln::opaque_attention", OPAQUE_SCHEMA)
+    torch.library.impl("kiln::opaque_attention", "CompositeExplicitAutograd", _call_as_the_block_did)
+    torch.library.register_fake("kiln::opaque_attention", _opaque_result_like)
 
 attention = torch.ops.kiln.attention.default
+opaque_attention = torch.ops.kiln.opaque_attention.default

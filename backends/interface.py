@@ -38,6 +38,8 @@ class Recipe:
     """Its part of the time budget, weighed against the rungs below it."""
     dynamic: bool = True
     """Whether it takes a graph with symbolic sizes."""
+    calls_back: bool = True
+    """Whether its artifacts can call `kiln::opaque_attention`, which is Python."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Backend(Protocol):
         """Whatever about the backend and the hardware decides whether an artifact can run there."""
 
     def load(self, folder: Path, handle: Handle, device: torch.device) -> Program:
-        """Open an artifact. `folder` is a private copy that lasts as long as the process."""
+        """Open an artifact. `folder` is a private copy that lasts until the program's first call has returned."""
 
     def workspace_bytes(self, device: torch.device) -> int:
         """Device memory that artifacts use beyond their tensors, for ComfyUI's memory planning."""

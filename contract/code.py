@@ -1,0 +1,58 @@
+"""Fingerprints of the functions and globals that a trace ran, which the server checks against its own."""
+
+import hashlib
+import os
+import sys
+import types
+from typing import Any
+
+from .values import OPAQUE, encode_or_opaque
+
+STOCK = "stock"
+"""The fingerprint of a function that the trace stands in for: any version will do, as long as it is ComfyUI's."""
+ATTENTION = "attention"
+"""The fingerprint of a name for the attention function: it must be ComfyUI's, and the one that Kiln's op calls."""
+
+_STOCK_PACKAGES = ("comfy", "comfy_kitchen", "torch")
+
+
+def _code_text(code: types.CodeType) -> str:
+    """The code without file name and line numbers, so that an edit elsewhere in its file changes nothing."""
+    constants = [
+        _code_text(constant)
+        if isinstance(constant, types.CodeType)
+        else repr(sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant)
+        for constant in code.co_consts
+    ]
+    return repr((code.co_code, constants, code.co_names, code.co_varnames))
+
+
+def fingerprint(target: Any) -> str | None:
+    """Text that is equal in two processes when `target` behaves the same. None for state that cannot be compared."""
+    target = getattr(target, "__func__", target)
+    if isinstance(target, types.FunctionType):
+        # A default `{}` is shared state that ComfyUI writes to.
+        defaults = [*(target.__defaults__ or ()), *(target.__kwdefaults__ or {}).values()]
+        text = _code_text(target.__code__) + repr([encode_or_opaque(d) for d in defaults if not isinstance(d, dict)])
+        if hasattr(target, "__wrapped__"):
+            text += str(fingerprint(target.__wrapped__))
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+    if isinstance(target, (type, types.BuiltinFunctionType)):
+        return f"{target.__module__}.{target.__qualname__}"
+    if isinstance(target, (dict, list)):
+        return None
+    spec = encode_or_opaque(target)
+    return None if spec is OPAQUE else repr(spec)
+
+
+def is_stock(function: Any) -> bool:
+    """Whether ComfyUI or torch wrote this. The file decides, since `functools.wraps` copies every name."""
+    function = getattr(function, "__func__", function)
+    if isinstance(function, types.BuiltinFunctionType):
+        return True
+    if not isinstance(function, types.FunctionType):
+        return False
+    folders = [folder for name in _STOCK_PACKAGES for folder in getattr(sys.modules.get(name), "__path__", ())]
+    if not function.__code__.co_filename.startswith(tuple(folder + os.sep for folder in folders)):
+        return False
+    return not hasattr(function, "__wrapped__") or is_stock(function.__wrapped__)

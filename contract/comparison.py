@@ -1,0 +1,54 @@
+"""Judges compiled output against eager output."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+_TOLERANCE = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 6e-2}
+_TF32_TOLERANCE = 5e-3
+_ROUNDINGS = {torch.float32: 16.0}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    error: float
+    """Relative L2 error of the worst output, measured against what the region added to its input."""
+    acceptable: bool
+
+    def __str__(self) -> str:
+        if math.isfinite(self.error):
+            return f"its output differs from eager by {self.error:.2g} (relative)"
+        return "its output has NaN, infinite values or another shape where eager has none"
+
+
+def all_finite(tensors: Sequence[torch.Tensor]) -> bool:
+    return all(bool(torch.isfinite(tensor).all()) for tensor in tensors)
+
+
+def _norm(tensor: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor))
+
+
+def compare(
+    actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
+) -> Comparison:
+    """`expected` must be finite, and `inputs` as they were before the call."""
+    if [(t.shape, t.dtype) for t in actual] != [(t.shape, t.dtype) for t in expected] or not all_finite(actual):
+        return Comparison(math.inf, acceptable=False)
+    worst, acceptable = 0.0, True
+    for got, wanted in zip(actual, expected, strict=True):
+        dtype = wanted.dtype
+        reference = wanted.float()
+        size = _norm(reference)
+        # A residual block's output is mostly its input, which would hide a wrong block.
+        change = min([size, *(_norm(reference - given) for given in inputs if given.shape == wanted.shape)])
+        difference = _norm(got.float() - reference)
+        tolerance = _TOLERANCE.get(dtype, 0.0)
+        if wanted.is_cuda:
+            tolerance = max(tolerance, _TF32_TOLERANCE)
+        rounding = torch.finfo(dtype).eps * _ROUNDINGS.get(dtype, 1.0) if dtype.is_floating_point else 0.0
+        acceptable = acceptable and difference <= tolerance * change + rounding * size
+        worst = max(worst, difference / (change or size or 1.0))
+    return Comparison(worst, acceptable)

@@ -1,0 +1,88 @@
+"""The files through which the server hands a job to the worker and reads its answer."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypedDict
+
+from .sizes import Condition
+from .values import Spec
+
+SETUP = "setup.json"
+TASK = "task.json"
+RESULT = "result.json"
+STAGES = "stages.txt"
+GRAPH = "graph.txt"
+OPERATIONS = "operations.txt"
+ARTIFACT = "artifact"
+
+PATCH_TABLES = ("patches", "patches_replace")
+"""The entries of `transformer_options` that hold other nodes' code by name. A missing table counts as empty."""
+
+
+class Setup(TypedDict):
+    """What a worker needs to import ComfyUI as the server did."""
+
+    comfyui: str | None
+    arguments: dict[str, Any]
+
+
+class Request(TypedDict):
+    """One region call, without any weight or activation."""
+
+    region: str
+    device: str
+    skeleton: dict[str, Any]
+    call: Spec
+    inputs: list[tuple[list[int], str]]
+    weights: list[tuple[list[int], str]]
+    options: dict[str, Any]
+    opaque_attention: bool
+    """Whether attention must go through the user's own function, out of the compiler's sight."""
+
+
+class BuildTask(TypedDict):
+    request: Request
+    dynamic: list[list[int]]
+    """For each input, the dimensions that may vary."""
+    backend: str
+    recipe: str
+    flags: list[str]
+    target: str | None
+    """Other hardware to build for. Such an artifact gets no trial run."""
+    cut: tuple[int, int] | None
+    """Build only this range of the graph's operations."""
+
+
+class TimingTask(TypedDict):
+    request: Request
+    backend: str
+    handle: dict[str, Any]
+    """Of the artifact that lies in the job's folder."""
+
+
+class Guards(TypedDict):
+    """What a trace assumed. Paths lead into `transformer_options`, or from a module's name through attributes."""
+
+    presence: list[tuple[list[str], str]]
+    values: list[tuple[list[str], Spec]]
+    keys: list[tuple[list[str], list[str]]]
+    code: list[tuple[str, str, str]]
+    sizes: list[Condition]
+
+
+def presence(table: Mapping[str, Any], name: str) -> str:
+    if name not in table:
+        return "absent"
+    return "none" if table[name] is None else "set"
+
+
+def write(path: Path, message: object) -> None:
+    """The reader polls, so the file appears whole or not at all."""
+    partial = path.with_suffix(".part")
+    partial.write_text(json.dumps(message), encoding="utf-8")
+    partial.replace(path)
+
+
+def read(path: Path) -> Any:
+    return json.loads(path.read_bytes())
