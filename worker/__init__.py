@@ -1,0 +1,41 @@
+"""The child process: it rebuilds a region from its skeleton, exports it, compiles it and tries it."""
+
+import gc
+import itertools
+import sys
+import time
+import traceback
+from functools import partial
+from pathlib import Path
+
+from ..watchdog import enable_stack_dumps
+
+_POLL_S = 0.02
+
+
+def serve(folder: Path) -> None:
+    """Carry out the tasks that appear in `folder`/0, /1, ... until the watchdog ends this process."""
+    enable_stack_dumps()
+    from ..contract import messages
+    from . import comfyui, errors, job, timing
+
+    comfyui.start(messages.read(folder / messages.SETUP))
+    for number in itertools.count():
+        job_folder = folder / str(number)
+        while not (job_folder / messages.TASK).exists():
+            time.sleep(_POLL_S)
+        task = messages.read(job_folder / messages.TASK)
+        on_stage = partial(_note_stage, job_folder / messages.STAGES)
+        try:
+            result = (timing if "handle" in task else job).run(task, job_folder, on_stage)
+        except Exception as error:
+            traceback.print_exc()
+            result = {"failure": errors.describe(error)}
+        sys.stdout.flush()
+        messages.write(job_folder / messages.RESULT, result)
+        gc.collect()
+
+
+def _note_stage(path: Path, stage: str) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(stage + "\n")

@@ -1,0 +1,75 @@
+"""One build, from the request to an artifact that has run once."""
+
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import backends
+from ..contract import Uncompilable, messages
+from ..contract.comparison import all_finite, compare
+from . import errors
+from .cut import cut_out, operations
+from .size_guards import size_guards
+from .trace import Trace
+
+
+@torch.no_grad()
+def run(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], None]) -> dict[str, Any]:
+    """The record to store: guards with either a built artifact or the reason why such calls stay uncompiled."""
+    request = task["request"]
+    artifact = folder / messages.ARTIFACT
+    artifact.mkdir()
+
+    on_stage("export")
+    trace = Trace(request)
+    try:
+        expected = trace.run_eager()
+        program = trace.export(task["dynamic"])
+    except Uncompilable as reason:
+        return {"guards": trace.guards(), "declined": str(reason)}
+    except Exception as error:
+        # Static sizes may still work, and so may another machine.
+        if any(task["dynamic"]) or errors.is_lack_of_resources(error):
+            raise
+        traceback.print_exc()
+        return {"guards": trace.guards(), "declined": f"it cannot be traced ({errors.describe(error)['detail']})"}
+    tensors, input_count = [*trace.inputs, *trace.weights], len(trace.inputs)
+    (folder / messages.OPERATIONS).write_text(str(len(operations(program))), encoding="utf-8")
+    if task["cut"] is not None:
+        program, tensors, expected = cut_out(program, tensors, *task["cut"])
+        input_count = len(tensors)
+    (folder / messages.GRAPH).write_text(program.graph_module.print_readable(print_output=False), encoding="utf-8")
+
+    on_stage("compile")
+    build = backends.Build(program, list(tensors), task["recipe"], task["flags"], artifact, on_stage, task["target"])
+    handle = backends.builder(task["backend"])(build)
+
+    if task["target"] is None:
+        on_stage("trial")
+        backend = backends.backend(task["backend"])
+        _try(backend.load(artifact, handle, trace.device), tensors, input_count, expected)
+        backend.release_memory()
+
+    compute_dtype = next((tensor.dtype for tensor in trace.inputs if tensor.is_floating_point()), None)
+    sizes = size_guards(program, [tensor.shape for tensor in tensors[:input_count]]) if any(task["dynamic"]) else []
+    return {
+        "guards": {**trace.guards(), "sizes": sizes},
+        "recipe": task["recipe"],
+        "handle": handle,
+        "casts_to_input": trace.casts_to(compute_dtype),
+        **trace.results,
+    }
+
+
+def _try(
+    program: backends.Program, tensors: list[torch.Tensor], input_count: int, expected: Sequence[torch.Tensor]
+) -> None:
+    originals = [tensor.clone() for tensor in tensors[:input_count]]
+    actual = program(list(tensors))
+    if not all(map(torch.equal, originals, tensors)):
+        raise errors.MismatchError("on random data it wrote to its inputs")
+    if all_finite(expected) and not (comparison := compare(actual, expected, originals)).acceptable:
+        raise errors.MismatchError(f"on random data {comparison}")

@@ -1,0 +1,184 @@
+"""A `transformer_options` that records what a block asks of it.
+
+Blocks copy every entry and read their own position, mostly for patches that are not there. Guarding all of that
+would give each block its own artifact. So values start hidden, and only one that the block really uses is revealed.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
+
+from ..contract import Uncompilable
+from ..contract.messages import PATCH_TABLES, Guards, presence
+from ..contract.values import OPAQUE, Spec, decode, frozen
+
+Path = tuple[str, ...]
+
+_POSITIONS = (("block",), ("block_index",))
+_USES = (
+    "bool len iter contains call eq ne lt le gt ge int float index str format neg abs setitem "
+    "add radd sub rsub mul rmul truediv rtruediv floordiv rfloordiv mod rmod pow rpow and rand or ror"
+)
+
+
+class ValueNeeded(BaseException):
+    """Not an `Exception`, so that a block's own `except` cannot swallow it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+
+class Hidden:
+    """A value that may be passed around, but not looked at."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def _use(self, *_: object, **__: object) -> NoReturn:
+        raise ValueNeeded(self._path)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        self._use()
+
+    # A block makes its position into a key for the patch tables. The server handles those by position.
+    def __getitem__(self, index: object) -> "Hidden":
+        return self if self._path in _POSITIONS else self._use()
+
+    def __hash__(self) -> int:
+        return hash(self._path) if self._path in _POSITIONS else self._use()
+
+    # `isinstance` falls back to this.
+    __class__ = property(_use)  # type: ignore[assignment]
+
+
+for _name in _USES.split():
+    setattr(Hidden, f"__{_name}__", Hidden._use)
+
+
+class _Listed(str):
+    """A name that came from a loop over all options, so the block did not ask for it in particular."""
+
+
+class Reads:
+    """What one trace has asked so far."""
+
+    def __init__(self, described: dict[str, Any]) -> None:
+        self._described = described
+        self._presence: dict[Path, str] = {}
+        self._values: dict[Path, Spec] = {}
+        self._keys: dict[Path, list[str]] = {}
+        self._copied = False
+
+    def options(self) -> dict[str, Any]:
+        return self._table((), self._described)
+
+    def reveal(self, path: Path) -> None:
+        """Show this value to the next attempt, at the price of a guard on it."""
+        if path[0] in PATCH_TABLES:
+            raise Uncompilable(f"the patch {path[-1]} reaches it")
+        if path[0] not in self._described or path in self._values:
+            raise Uncompilable(f"it uses {' '.join(path)}, which Kiln cannot pass to compiled code")
+        self._values[path] = frozen(self._described[path[0]])
+        self._presence[path] = "set"
+        if self._values[path] == OPAQUE:
+            raise Uncompilable(f"it uses the option {path[0]}, which Kiln cannot pass to compiled code")
+
+    def guards(self, literals: set[str]) -> Guards:
+        """`literals` are the names in the block's code. Once it has copied the options, it may look up any of them."""
+        if self._copied:
+            options = self.options()
+            for name in literals:
+                options.get(name)
+        return {
+            "presence": [(list(path), state) for path, state in sorted(self._presence.items())],
+            "values": [(list(path), spec) for path, spec in sorted(self._values.items())],
+            "keys": [(list(path), names) for path, names in sorted(self._keys.items())],
+            "code": [],
+            "sizes": [],
+        }
+
+    def _table(self, path: Path, described: dict[str, Any]) -> dict[str, Any]:
+        entries: dict[str, Any] = {}
+        for name, spec in described.items():
+            here = (*path, name)
+            if not path and name in PATCH_TABLES:
+                entries[name] = self._table(here, spec)
+            elif here in self._values or spec[0] == "NoneType":
+                entries[name] = decode(spec)
+            else:
+                entries[name] = Hidden(here)
+
+        def asked(name: object) -> None:
+            if not isinstance(name, str):
+                listed()
+            elif path or not (name in PATCH_TABLES or isinstance(name, _Listed)):
+                self._presence[(*path, name)] = presence(entries, name)
+
+        def listed() -> None:
+            self._keys[path] = sorted(entries)
+
+        def looped() -> None:
+            if path:
+                listed()
+            else:
+                self._copied = True
+
+        return _Recording(entries, _Observer(asked, listed, looped), writable=False)
+
+
+class _Observer(NamedTuple):
+    asked: Callable[[object], None]
+    listed: Callable[[], None]
+    looped: Callable[[], None]
+
+
+class _Recording(dict[str, Any]):
+    def __init__(self, entries: dict[str, Any], observer: _Observer, *, writable: bool) -> None:
+        super().__init__(entries)
+        self._observer, self._writable = observer, writable
+
+    def __contains__(self, name: object) -> bool:
+        self._observer.asked(name)
+        return super().__contains__(name)
+
+    def __getitem__(self, name: str) -> Any:
+        self._observer.asked(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self._observer.asked(name)
+        return super().get(name, default)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._require_copy()
+        super().__setitem__(name, value)
+
+    def __iter__(self) -> Iterator[str]:
+        self._observer.looped()
+        return map(_Listed, super().__iter__())
+
+    def __len__(self) -> int:
+        self._observer.listed()
+        return super().__len__()
+
+    def copy(self) -> "_Recording":
+        return _Recording(dict(super().items()), self._observer, writable=True)
+
+    def _require_copy(self) -> None:
+        if not self._writable:
+            raise Uncompilable("it writes to transformer_options")
+
+
+def _record(name: str, *, writes: bool) -> None:
+    def method(self: _Recording, *args: Any, **kwargs: Any) -> Any:
+        if writes:
+            self._require_copy()
+        self._observer.listed()
+        return getattr(dict, name)(self, *args, **kwargs)
+
+    setattr(_Recording, name, method)
+
+
+for _name in ("keys", "values", "items", "__or__", "__eq__"):
+    _record(_name, writes=False)
+for _name in ("pop", "popitem", "setdefault", "update", "clear", "__delitem__", "__ior__"):
+    _record(_name, writes=True)

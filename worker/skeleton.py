@@ -1,0 +1,63 @@
+"""Rebuilds a block from its description, with random numbers for weights and inputs."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..contract.values import OPAQUE, decode, frozen, resolve
+from .options import Hidden
+
+Slot = tuple[dict[str, Any], str]
+
+
+class Skeleton:
+    def __init__(self, description: dict[str, Any]) -> None:
+        self._slots: list[Slot] = []
+        self.module = self._build(description)
+
+    def bind(self, weights: Sequence[torch.Tensor]) -> None:
+        for (table, name), weight in zip(self._slots, weights, strict=True):
+            table[name] = weight
+
+    def state(self) -> list[dict[str, int]]:
+        """Differs after a call that stored something on the block."""
+        tables = [table for part in self.module.modules() for table in (vars(part), part._buffers, part._parameters)]
+        return [{name: id(value) for name, value in table.items()} for table in tables]
+
+    def _build(self, description: dict[str, Any]) -> torch.nn.Module:
+        cls = resolve(*description["class"])
+        if not issubclass(cls, torch.nn.Module):
+            raise TypeError(f"{cls.__name__} is not a module")
+        module: torch.nn.Module = object.__new__(cls)
+        torch.nn.Module.__init__(module)
+        for name, spec in description["attributes"].items():
+            vars(module)[name] = Hidden(("its attribute", name)) if frozen(spec) == OPAQUE else decode(spec)
+        if hasattr(cls, "comfy_cast_weights"):
+            # With matching dtypes the cast is nothing, so one trace serves resident and offloaded layers alike.
+            vars(module)["comfy_cast_weights"] = True
+        for table_name, name, filled in description["tensors"]:
+            table = vars(module) if table_name == "__dict__" else vars(module)[table_name]
+            table[name] = None
+            if filled:
+                self._slots.append((table, name))
+        for name, child in description["children"]:
+            module._modules[name] = child and self._build(child)
+        return module
+
+
+def random_tensors(
+    layouts: Sequence[tuple[list[int], str]], device: torch.device, *, weights: bool
+) -> list[torch.Tensor]:
+    generator = torch.Generator(device).manual_seed(int(weights))
+    tensors = []
+    for shape, dtype_name in layouts:
+        dtype = getattr(torch, dtype_name)
+        if not dtype.is_floating_point:
+            tensors.append(torch.full(shape, dtype == torch.bool, dtype=dtype, device=device))
+            continue
+        # Unit variance from layer to layer, so that no path of the block drowns out another.
+        bound = math.sqrt(3 / max(1, math.prod(shape[1:]))) if weights and len(shape) > 1 else 1.0
+        tensors.append(torch.empty(shape, device=device).uniform_(-bound, bound, generator=generator).to(dtype))
+    return tensors

@@ -1,0 +1,116 @@
+"""Runs a block as a pure function of its inputs and weights: once in eager, watched, and once for export."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..contract import Uncompilable
+from ..contract.messages import Guards, Request
+from ..contract.values import decode, encode
+from .code_watch import CodeWatch
+from .options import Reads, ValueNeeded
+from .skeleton import Skeleton, random_tensors
+from .stand_ins import StandIns
+
+
+class Function(torch.nn.Module):
+    """Keeps the block out of export's sight, which would otherwise take its weights for constants."""
+
+    def __init__(self, function: Callable[..., tuple[torch.Tensor, ...]]) -> None:
+        super().__init__()
+        self._function = function
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self._function(*tensors)
+
+
+class Trace:
+    def __init__(self, request: Request) -> None:
+        self.device = device = torch.device(request["device"])
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        self.inputs = random_tensors(request["inputs"], device, weights=False)
+        self.weights = random_tensors(request["weights"], device, weights=True)
+        self._call = request["call"]
+        self._skeleton = Skeleton(request["skeleton"])
+        self._reads = Reads(request["options"])
+        self._stand_ins = StandIns(request["opaque_attention"])
+        self._code = CodeWatch()
+        self._code_guards: list[tuple[str, str, str]] = []
+        self.results: dict[str, Any] = {}
+        """How to turn the flat outputs back into what the block returns, and which inputs it overwrites."""
+
+    def run_eager(self) -> tuple[torch.Tensor, ...]:
+        with self._stand_ins.installed():
+            try:
+                return self._run_revealing_options()
+            finally:
+                classes = {type(part) for part in self._skeleton.module.modules()}
+                self._code_guards = self._code.guards(classes, self._stand_ins.marks)
+
+    @contextlib.contextmanager
+    def eager(self) -> Iterator[Callable[[], object]]:
+        """The bare block, to be timed. Call `run_eager` first."""
+        inputs = [tensor.clone() for tensor in self.inputs]
+        args, kwargs = decode(self._call, inputs, self._reads.options())
+        with self._stand_ins.installed():
+            yield partial(self._skeleton.module.forward, *args, **kwargs)
+
+    def export(self, dynamic: list[list[int]]) -> torch.export.ExportedProgram:
+        tensors = (*self.inputs, *self.weights)
+        shapes = torch.export.ShapesCollection()
+        for tensor, dimensions in zip(self.inputs, dynamic, strict=True):
+            shapes[tensor] = dict.fromkeys(dimensions, torch.export.Dim.AUTO)
+        with self._stand_ins.installed():
+            exported = torch.export.export(
+                Function(self._run), tensors, dynamic_shapes=shapes if any(dynamic) else None, strict=False
+            )
+        if exported.constants:
+            raise Uncompilable("it makes tensors from Python data")
+        return exported
+
+    def guards(self) -> Guards:
+        return {**self._reads.guards(self._code.literals()), "code": self._code_guards}
+
+    def casts_to(self, dtype: torch.dtype | None) -> bool:
+        """Whether every ComfyUI layer took its weights in `dtype`, so that the server can do the casting for them."""
+        return all(
+            self._stand_ins.casts.get(part) == {dtype}
+            for part in self._skeleton.module.modules()
+            if hasattr(part, "comfy_cast_weights") and getattr(part, "weight", None) is not None
+        )
+
+    def _run_revealing_options(self) -> tuple[torch.Tensor, ...]:
+        while True:
+            try:
+                with self._code.watching():
+                    return self._run(*self.inputs, *self.weights)
+            except ValueNeeded as needed:
+                self._reads.reveal(needed.path)
+
+    def _run(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """The inputs that the block overwrites, with their new values, and then the other tensors that it returns."""
+        # Artifacts must not write to their inputs. The compiler drops the copies that nothing writes to.
+        inputs = [tensor.clone() for tensor in tensors[: len(self.inputs)]]
+        self._skeleton.bind(tensors[len(self.inputs) :])
+        options = self._reads.options()
+        args, kwargs = decode(self._call, inputs, options)
+        arguments = [value for value in (*args, *kwargs.values()) if value is not options]
+        versions = [tensor._version for tensor in inputs]
+        # Symbolic sizes cannot be encoded, and the eager run has already answered.
+        watched = not torch.compiler.is_exporting()
+        before = watched and (encode(arguments, list(inputs)), self._skeleton.state())
+
+        returned = self._skeleton.module.forward(*args, **kwargs)
+
+        if watched and (encode(arguments, list(inputs)), self._skeleton.state()) != before:
+            raise Uncompilable("it keeps state between calls")
+        written = [index for index, tensor in enumerate(inputs) if tensor._version != versions[index]]
+        known = list(inputs)
+        spec = encode(returned, known)
+        if watched:
+            self.results = {"written": written, "returned": spec}
+        return tuple(tensor.contiguous() for tensor in (*(inputs[index] for index in written), *known[len(inputs) :]))
