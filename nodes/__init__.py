@@ -1,0 +1,13 @@
+"""What users see in ComfyUI. The runtime is imported on first use, so that the pack adds little to the start."""
+
+from comfy_api.latest import ComfyExtension
+
+from .compile import KilnCompileControlNet, KilnCompileModel, KilnCompileVAE, KilnOptions
+from .report import KilnReport
+from .routes import add_routes
+
+
+class KilnExtension(ComfyExtension):
+    async def get_node_list(self) -> list[type]:
+        add_routes()
+        return [KilnCompileModel, KilnCompileVAE, KilnCompileControlNet, KilnOptions, KilnReport]

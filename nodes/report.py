@@ -1,0 +1,32 @@
+"""The node that tells what Kiln did."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from .compile import CATEGORY
+
+
+class KilnReport(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> Any:
+        return io.Schema(
+            node_id="KilnReport",
+            display_name="Kiln Report",
+            category=CATEGORY,
+            description="Says what ran compiled and why the rest did not, with errors, speed-ups and settings.",
+            inputs=[io.AnyType.Input("value", tooltip="Anything that comes after the sampler, such as its latent.")],
+            outputs=[io.AnyType.Output("passed", display_name="value"), io.String.Output(display_name="report")],
+            hidden=[io.Hidden.unique_id],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def execute(cls, value: Any) -> Any:
+        from ..runtime import host
+        from ..runtime.engine import engine
+        from ..runtime.report import full_report
+
+        text = full_report(list(engine().reports), engine().settings)
+        host.show_on_node(cls.hidden.unique_id, text)
+        return io.NodeOutput(value, text, ui={"text": [text]})

@@ -1,0 +1,64 @@
+"""A store entry as the server uses it: its guards, its loaded program, and what it has earned in trust."""
+
+import math
+import shutil
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from .. import backends
+from ..contract.values import decode
+from ..store import Entry, Scratch
+from . import quarantine
+from .call import Call
+from .guards import Guards
+
+
+@dataclass
+class Verification:
+    """What the comparison with eager found for one set of sizes."""
+
+    error: float
+    eager_s: float
+    compiled_s: float = math.inf
+    timed_calls: int = 0
+
+
+class Artifact:
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        self.backend = entry.key.parts["backend"]
+        self.region = entry.key.parts["region"]
+        self.guards = Guards(entry.meta["guards"])
+        self.declined: str | None = entry.meta.get("declined")
+        """Why the worker found that such calls cannot be compiled. There is no program then."""
+        self.written: list[int] = entry.meta.get("written", [])
+        self.label = quarantine.label(entry.id, self.backend, self.region)
+        self.program: backends.Program | None = None
+        self.verified: dict[Hashable, Verification] = {}
+        self._copy: Scratch | None = None
+
+    def load(self, device: torch.device, temp: Path) -> None:
+        """From a private copy: eviction or damage in the cache must never reach code that is mapped."""
+        self._copy = Scratch(temp)
+        try:
+            folder = Path(shutil.copytree(self.entry.path, self._copy.path / "a", copy_function=shutil.copyfile))
+            folder.chmod(0o700)
+            self.program = backends.backend(self.backend).load(folder, self.entry.meta["handle"], device)
+        except BaseException:
+            self.drop_files()
+            raise
+
+    def drop_files(self) -> None:
+        """After the program's first call."""
+        if self._copy is not None:
+            self._copy.remove()
+            self._copy = None
+
+    def deliver(self, call: Call, outputs: Sequence[torch.Tensor]) -> object:
+        """Overwrite the inputs that the block would have overwritten, and give what it would have returned."""
+        for index, value in zip(self.written, outputs, strict=False):
+            call.tensors[index].copy_(value)
+        return decode(self.entry.meta["returned"], [*call.tensors, *outputs[len(self.written) :]])

@@ -1,0 +1,83 @@
+"""Runs an artifact for one call, and on its first call compares it with eager."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .. import backends
+from ..backends.attention import CALL_OPTIONS
+from ..contract import Uncompilable
+from ..contract.comparison import Comparison, all_finite, compare
+from ..contract.values import encode, frozen
+from . import host, quarantine
+from .artifact import Artifact
+from .call import Call, as_program_inputs
+from .guards import Options
+from .swap import Forward
+from .weights import Weights
+
+
+def synchronised_clock(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+def execute(
+    artifact: Artifact, call: Call, weights: Weights, options: Options, recorder: quarantine.CrashRecorder
+) -> Sequence[torch.Tensor]:
+    """The artifact's flat outputs. The call's own tensors are left as they are."""
+    assert artifact.program is not None
+    if weights.layers_cast and not artifact.entry.meta["casts_to_input"]:
+        raise Uncompilable("its weights are offloaded or patched, and its layers compute in several precisions")
+    after_use: list[Callable[[], None]] = []
+    token = CALL_OPTIONS.set(options)
+    try:
+        inputs = as_program_inputs([*call.tensors, *weights.take(call.dtype, call.device, after_use)], call.device)
+        recorder.running[:] = artifact.label
+        return artifact.program(inputs)
+    finally:
+        recorder.running[:] = quarantine.NOTHING
+        CALL_OPTIONS.reset(token)
+        for give_back in after_use:
+            give_back()
+
+
+def without_override(options: Options) -> Options:
+    """A patch must run exactly as often as in eager, so the extra runs of a comparison leave it out."""
+    if options is None or host.OVERRIDE not in options:
+        return options
+    return {name: value for name, value in options.items() if name != host.OVERRIDE}
+
+
+@dataclass
+class Reference:
+    """What eager makes of a call, laid out as the artifact's outputs are."""
+
+    outputs: list[torch.Tensor]
+    seconds: float
+    has_same_form: bool
+
+    @property
+    def can_judge(self) -> bool:
+        return all_finite(self.outputs)
+
+    def judge(self, outputs: Sequence[torch.Tensor], call: Call) -> Comparison:
+        return compare(outputs if self.has_same_form else [], self.outputs, call.tensors)
+
+
+def run_reference(artifact: Artifact, call: Call, eager: Forward, options: Options) -> Reference:
+    """On copies, since blocks overwrite their inputs."""
+    # Otherwise the backend's buffers and eager's would add up.
+    backends.backend(artifact.backend).release_memory()
+    copies = [tensor.clone() for tensor in call.tensors]
+    args, kwargs = call.arguments(copies, options)
+    started = synchronised_clock(call.device)
+    returned: Any = eager(*args, **kwargs)
+    seconds = synchronised_clock(call.device) - started
+    known = list(copies)
+    has_same_form = encode(returned, known) == frozen(artifact.entry.meta["returned"])
+    return Reference([*(copies[index] for index in artifact.written), *known[len(copies) :]], seconds, has_same_form)

@@ -1,0 +1,49 @@
+"""A failure, and how it is put to users: stage, cause, what Kiln did instead, what they can do, and a reproducer."""
+
+from dataclasses import dataclass
+
+_RETRY = "then run `kiln retry`"
+_ADVICE = {
+    "timeout": "Raise timeout_s in KilnOptions to give it longer, or choose another backend.",
+    "stalled": f"Look for what blocks the compiler, such as a virus scanner or a hung drive, {_RETRY}.",
+    "memory": "Raise memory_gb in KilnOptions, or close other programs.",
+    "crash": f"Update the compiler or choose another backend, {_RETRY}. The reproducer is ready for a bug report.",
+    "compiler": "Choose another backend, or report it with the reproducer. `kiln doctor` checks the installation.",
+    "mismatch": "Choose another backend, or report it with the reproducer.",
+    "unavailable": "`kiln doctor` lists what is missing and how to install it.",
+    "disk": "Free some disk space, or point the settings temp_dir and cache_dir at another disk.",
+}
+_STAGES = {
+    "probe": "before the build",
+    "start": "while its worker started",
+    "load": "when the artifact was loaded",
+    "verify": "at the comparison with eager",
+    "run": "while the artifact ran",
+}
+
+
+class KilnError(RuntimeError):
+    """Ends the prompt with an ordinary node error, under `on_failure=error`."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: str
+    backend: str
+    region: str
+    stage: str
+    cause: str
+    advice: str = ""
+    """In place of the usual advice for its kind."""
+    reproducer: str = ""
+
+    def explain(self, *, falls_back: bool = True) -> str:
+        when = _STAGES.get(self.stage, f"at the stage {self.stage}")
+        instead = "It runs uncompiled, so the picture is not affected." if falls_back else "on_failure is set to error."
+        sentences = [
+            f"{self.region} failed with {self.backend} {when} ({self.kind}): {self.cause.rstrip('.')}.",
+            instead,
+            self.advice or _ADVICE[self.kind],
+            self.reproducer and f"Reproducer: {self.reproducer}",
+        ]
+        return " ".join(filter(None, sentences))

@@ -1,0 +1,24 @@
+"""The text that a compile node shows while its regions are built."""
+
+from ..watchdog import Usage
+from .cache import GB
+from .jobs import Order
+
+_WORTH_MENTIONING_S = 5
+
+
+def progress_text(order: Order, deadline_s: float, usage: Usage) -> str:
+    job = order.job
+    lines = [
+        f"Region {order.position}: {job.region} with {job.backend}",
+        f"{job.stage}, {usage.elapsed_s:.0f} s of at most {deadline_s:.0f} s, {usage.memory_bytes / GB:.1f} GB",
+    ]
+    # What tells a slow build from a stuck one.
+    if usage.silent_s >= _WORTH_MENTIONING_S:
+        activity = f"{usage.busiest} is busy" if usage.busiest else "no process is busy"
+        lines.append(f"No output for {usage.silent_s:.0f} s; {activity}")
+    return "\n".join(lines)
+
+
+def waiting_text(order: Order) -> str:
+    return f"Region {order.position}: {order.job.region} with {order.job.backend}\nWaiting: {order.job.waiting}"

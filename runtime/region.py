@@ -1,0 +1,159 @@
+"""Dispatches the calls of one module."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from .. import backends
+from ..contract import Uncompilable
+from . import host
+from .artifact import Artifact, Verification
+from .block import Block, is_own_method
+from .call import Call
+from .execution import execute, run_reference, synchronised_clock, without_override
+from .failure import Failure
+from .regions import heavy_parts
+from .route import Route
+from .swap import Forward, swapped
+
+if TYPE_CHECKING:
+    from .run import Run
+
+_TIMED_CALLS = 2
+_EAGER = object()
+"""In place of a result: the call must run in eager after all."""
+
+
+class Region:
+    def __init__(self, run: "Run", module: nn.Module, position: str, *, is_part: bool = False) -> None:
+        self.module = module
+        self._run, self._position = run, position
+        self._class = type(module)
+        self._block: Block | None = None
+        self._routes: dict[object, list[Route]] = {}
+        self._weights: object = None
+        # A part's own parts are swapped along with it.
+        self._parts: list[Region] | None = [] if is_part else None
+
+    def __call__(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        run = self._run
+        if run.step.is_in_eager_call:
+            return forward(*args, **kwargs)
+        try:
+            call = Call(self._class, args, kwargs)
+            if call.is_light:
+                return forward(*args, **kwargs)
+            route = self._route(call, forward)
+            if route.artifact is not None:
+                result = self._call_compiled(route, route.artifact, call, forward)
+                if result is not _EAGER:
+                    return result
+        except Uncompilable as reason:
+            route = run.detour(self._class.__name__, str(reason))
+        run.step.eager.append(route)
+        if route.descends:
+            with swapped((part.module, part) for part in self._heavy_parts()):
+                return forward(*args, **kwargs)
+        run.report_failure(route)
+        return self._eager(forward, *args, **kwargs)
+
+    def _heavy_parts(self) -> list["Region"]:
+        if self._parts is None:
+            self._parts = [Region(self._run, part, self._position, is_part=True) for part in heavy_parts(self.module)]
+        return self._parts
+
+    def _eager(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        step = self._run.step
+        step.is_in_eager_call = True
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            step.is_in_eager_call = False
+
+    def _route(self, call: Call, forward: Forward) -> Route:
+        if not is_own_method(self.module, "forward", forward):
+            raise Uncompilable("another pack replaced its forward")
+        block = self._block
+        if block is None or not block.is_current():
+            block = self._block = Block(self.module)
+            self._weights = None
+        if block.obstacle is not None:
+            raise Uncompilable(block.obstacle)
+        weights = block.weights.layout(call.dtype, call.device)
+        if weights is not self._weights:
+            self._weights, self._routes = weights, self._run.routes_of(block.digest, weights)
+        routes = self._routes.setdefault((call.spec, call.layout, call.device, call.opaque_attention), [])
+        for route in routes:
+            if route.applies(call.options):
+                return route
+        self._run.step.is_steady = False
+        routes.append(self._run.router.route(self._class, self._position, block, call, weights))
+        return routes[-1]
+
+    def _call_compiled(self, route: Route, artifact: Artifact, call: Call, forward: Forward) -> Any:
+        host.check_interrupt()
+        step = self._run.step
+        if step.is_audit:
+            self._verify(route, artifact, call, forward)
+            return _EAGER
+        outputs = None
+        if (verification := artifact.verified.get(call.layout)) is None:
+            outputs = self._verify(route, artifact, call, forward)
+            if (verification := artifact.verified.get(call.layout)) is None:
+                return _EAGER
+        route.verification = verification
+        if outputs is None:
+            is_timed = verification.timed_calls < _TIMED_CALLS
+            started = synchronised_clock(call.device) if is_timed else 0.0
+            if (outputs := self._execute(route, artifact, call, call.options, forward)) is None:
+                return _EAGER
+            if is_timed:
+                verification.timed_calls += 1
+                verification.compiled_s = min(verification.compiled_s, synchronised_clock(call.device) - started)
+        step.compiled.append(route)
+        return artifact.deliver(call, outputs)
+
+    def _verify(self, route: Route, artifact: Artifact, call: Call, forward: Forward) -> Any:
+        """The artifact's outputs, if they are right and serve as this call's result."""
+        self._run.step.is_steady = False
+        options = without_override(call.options)
+        reference = run_reference(
+            artifact, call, lambda *args, **kwargs: self._eager(forward, *args, **kwargs), options
+        )
+        if not reference.can_judge:
+            route.reason = "eager's own result has NaN or infinite values, so there is nothing to compare with"
+            return None
+        started = synchronised_clock(call.device)
+        outputs = self._execute(route, artifact, call, options, forward)
+        seconds = synchronised_clock(call.device) - started
+        artifact.drop_files()
+        if outputs is None:
+            return None
+        comparison = reference.judge(outputs, call)
+        if not comparison.acceptable:
+            self._run.reject(route, "mismatch", "verify", str(comparison))
+            return None
+        artifact.verified.setdefault(call.layout, Verification(comparison.error, reference.seconds, seconds))
+        return outputs if options is call.options else None
+
+    def _execute(self, route: Route, artifact: Artifact, call: Call, options: Any, forward: Forward) -> Any:
+        assert self._block is not None
+        try:
+            return execute(artifact, call, self._block.weights, options, self._run.engine.crash_recorder)
+        except (Uncompilable, host.Interrupt):
+            raise
+        except Exception as error:
+            # The traceback would keep the failed call's memory alive.
+            cause, is_memory = f"{type(error).__name__}: {error}".splitlines()[0], host.is_out_of_memory(error)
+        backends.backend(artifact.backend).release_memory()
+        if is_memory:
+            host.empty_device_cache()
+            advice = "Use a smaller size or batch, or fewer ControlNets. The next run tries the artifact again."
+            failure = Failure("memory", artifact.backend, artifact.region, "run", cause, advice)
+            self._run.engine.jobs.add_failed(failure)
+            route.fall_back(failure.explain(), failure)
+            return None
+        # If eager raises too, the call is at fault and not the artifact. ComfyUI then shows eager's error.
+        run_reference(artifact, call, lambda *args, **kwargs: self._eager(forward, *args, **kwargs), options)
+        self._run.reject(route, "crash", "run", cause)
+        return None

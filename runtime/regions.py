@@ -1,0 +1,45 @@
+"""Finds a model's heavy blocks from the shape of its module tree alone."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+LEAST_WEIGHTS = 1 << 16
+"""Below this many weights, a call is too short to gain anything."""
+
+
+def _is_stack(module: nn.Module) -> bool:
+    """A list of blocks. ControlNets and patches act between its members, so Python must keep running it."""
+    if isinstance(module, nn.Sequential) and type(module).forward is not nn.Sequential.forward:
+        return True
+    members = list(module.children())
+    is_list = isinstance(module, (nn.Sequential, nn.ModuleList))
+    return is_list and bool(members) and all(member._modules for member in members)
+
+
+def _is_callable(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _is_heavy(module: nn.Module) -> bool:
+    if isinstance(module, nn.Embedding):
+        return False
+    return sum(weight.numel() for weight in module.parameters()) >= LEAST_WEIGHTS
+
+
+def find_regions(model: nn.Module) -> list[nn.Module]:
+    """The largest heavy modules below `model` that hold no stack."""
+    return list(dict.fromkeys(_regions_below(model)))
+
+
+def _regions_below(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if not _is_callable(child) or any(map(_is_stack, child.modules())):
+            yield from _regions_below(child)
+        elif _is_heavy(child):
+            yield child
+
+
+def heavy_parts(region: nn.Module) -> list[nn.Module]:
+    """What can still be compiled when the region as a whole cannot. Patches call layers at any depth."""
+    return [part for part in region.modules() if part is not region and _is_callable(part) and _is_heavy(part)]

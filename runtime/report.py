@@ -1,0 +1,109 @@
+"""What happened to each region in a run, and the settings that it ran under, as text."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from . import host
+from .route import Route
+from .settings import Settings
+
+
+@dataclass(frozen=True)
+class Row:
+    region: str
+    sizes: str
+    backend: str
+    compiled_calls: int
+    eager_calls: int
+    reason: str
+    is_failure: bool
+    error: float | None
+    speedup: float | None
+    rebuilt: str
+
+    @classmethod
+    def of(cls, route: Route) -> "Row":
+        artifact, checked = route.artifact, route.verification
+        reason = route.reason
+        if artifact is not None and route.eager_calls:
+            reason = reason or "a step was redone in eager"
+        return cls(
+            region=route.region,
+            sizes=route.sizes,
+            backend=f"{artifact.backend} ({artifact.entry.meta['recipe']})" if artifact else "",
+            compiled_calls=route.compiled_calls,
+            eager_calls=route.eager_calls,
+            reason=reason,
+            is_failure=route.failure is not None,
+            error=checked and checked.error,
+            speedup=route.speedup or (checked and checked.eager_s / checked.compiled_s),
+            rebuilt=artifact.entry.meta["why"] if artifact else "",
+        )
+
+    def __str__(self) -> str:
+        facts = [f"compiled with {self.backend}" if self.backend else "not compiled"]
+        facts.append(f"{self.compiled_calls} of {self.compiled_calls + self.eager_calls} calls compiled")
+        if self.error is not None:
+            facts.append(f"error {self.error:.1e}")
+        if self.speedup is not None:
+            facts.append(f"speed-up {self.speedup:.2f}×")
+        lines = [f"{self.region} {self.sizes}".strip() + ": " + ", ".join(facts)]
+        if self.reason:
+            lines.append(f"    why: {self.reason}")
+        if self.rebuilt:
+            lines.append(f"    rebuilt: {self.rebuilt}")
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class RunReport:
+    model: str
+    prompt_id: str | None
+    rows: list[Row]
+    choices: dict[str, tuple[Any, str]]
+
+    @classmethod
+    def of(cls, model: str, routes: Iterable[Route], choices: dict[str, tuple[Any, str]]) -> "RunReport":
+        return cls(model, host.prompt_id(), [Row.of(route) for route in routes], choices)
+
+    def reasons(self) -> set[str]:
+        """Other than failures, which have a warning of their own."""
+        return {row.reason for row in self.rows if row.reason and not row.is_failure}
+
+    def summary(self) -> str:
+        compiled = sum(row.compiled_calls for row in self.rows)
+        total = compiled + sum(row.eager_calls for row in self.rows)
+        text = f"{compiled} of {total} region calls of {self.model} ran compiled."
+        worst = max((row for row in self.rows if row.reason), key=lambda row: row.eager_calls, default=None)
+        if worst is None:
+            return text
+        return f"{text} {worst.reason}" if worst.is_failure else f"{text} {worst.region} did not: {worst.reason}."
+
+    def __str__(self) -> str:
+        compiled = sum(row.compiled_calls for row in self.rows)
+        total = compiled + sum(row.eager_calls for row in self.rows)
+        rows = "\n".join(map(str, self.rows))
+        return f"{self.model}: {compiled} of {total} region calls ran compiled\n{rows}\n\nNode settings\n{_table(self.choices)}"
+
+
+def _table(values: Mapping[str, tuple[Any, str]]) -> str:
+    return "\n".join(
+        f"  {name} = {'not set' if value in (None, {}) else f'{value:g}' if isinstance(value, float) else value} ({origin})"
+        for name, (value, origin) in values.items()
+    )
+
+
+def full_report(reports: Sequence[RunReport], settings: Settings) -> str:
+    """The runs of the current prompt, or else of the last prompt that had any."""
+    sections = [str(report) for report in reports if report.prompt_id == reports[-1].prompt_id]
+    if not reports:
+        sections = ["Nothing has run through a Kiln node yet. Connect this node after the sampler."]
+    elif reports[-1].prompt_id != host.prompt_id():
+        sections.insert(
+            0, "Nothing ran through a Kiln node in this prompt. This is the last prompt in which something did."
+        )
+    sections.append(f"Owner's settings\n{_table(settings.in_force())}")
+    if settings.problems:
+        sections.append("Problems\n" + "\n".join(f"  {problem}" for problem in settings.problems))
+    return "\n\n".join(sections)

@@ -1,0 +1,125 @@
+"""The folder that a failure leaves behind: enough to replay it, and nothing private."""
+
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import shutil
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from .. import __version__
+from ..contract import messages
+from .failure import Failure
+from .worker_process import PACK_ROOT, Answer
+
+REPRODUCER_FORMAT = 1
+RECORD = "reproducer.json"
+_KEPT = 50
+_PACKAGES = ("torch", "triton", "triton-windows", "iree-base-compiler", "iree-base-runtime", "torch-tensorrt")
+
+
+def versions() -> dict[str, str]:
+    found = {"kiln": __version__, "python": platform.python_version(), "system": platform.system()}
+    for package in _PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+def scrubbed(text: str, places: Mapping[str, object]) -> str:
+    """`text` with each of these folders, and the user's own, replaced by its name in angle brackets."""
+    known = {"kiln": PACK_ROOT, "python": sys.prefix, "base-python": sys.base_prefix, "home": os.path.expanduser("~")}
+    spellings = {
+        spelling: name
+        for name, place in {**known, **places}.items()
+        if place and Path(str(place)).name
+        for path in (str(place), os.path.realpath(str(place)))
+        for spelling in (
+            path,
+            path.replace("\\", "/"),
+            json.dumps(path)[1:-1],
+            json.dumps(path, ensure_ascii=False)[1:-1],
+        )
+    }
+    for spelling in sorted(spellings, key=len, reverse=True):
+        text = re.sub(re.escape(spelling) + r"(?![\w-])", f"<{spellings[spelling]}>", text, flags=re.IGNORECASE)
+    return text
+
+
+def write_reproducer(
+    parent: Path,
+    failure: Failure,
+    task: messages.BuildTask,
+    setup: messages.Setup,
+    facts: Mapping[str, Any],
+    answer: Answer | None,
+    places: Mapping[str, object],
+) -> Path | None:
+    """`facts` holds `limits`, `hardware` and the version of `comfyui`. None if the disk takes no more."""
+    name = re.sub(r"\W", "", failure.region, flags=re.ASCII)[:24]
+    folder = parent / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-{os.urandom(2).hex()}"
+    record = {
+        "format": REPRODUCER_FORMAT,
+        "failure": asdict(failure),
+        "task": task,
+        "needs_comfyui": setup["comfyui"] is not None,
+        "arguments": setup["arguments"],
+        "limits": facts["limits"],
+    }
+    texts = {
+        RECORD: json.dumps(record, indent=1),
+        "versions.json": json.dumps({**versions(), "comfyui": facts["comfyui"], **facts["hardware"]}, indent=1),
+        "commands.txt": _commands(task, folder.name, answer.log if answer else ""),
+        "log.txt": answer.log if answer else failure.cause,
+        "stacks.txt": answer.stacks if answer else "",
+    }
+    with suppress(OSError):
+        if answer is not None:
+            texts[messages.GRAPH] = (answer.folder / messages.GRAPH).read_text(encoding="utf-8")
+    try:
+        folder.mkdir(parents=True)
+        for file_name, text in texts.items():
+            private = {"comfyui": setup["comfyui"], "scratch": answer and answer.folder.parent, **places}
+            (folder / file_name).write_text(scrubbed(text, private), encoding="utf-8", errors="replace")
+        for old in sorted(path.parent for path in parent.glob(f"*/{RECORD}"))[:-_KEPT]:
+            shutil.rmtree(old, ignore_errors=True)
+    except OSError:
+        shutil.rmtree(folder, ignore_errors=True)
+        return None
+    return folder
+
+
+def _commands(task: messages.BuildTask, name: str, log: str) -> str:
+    lines = [
+        f"# Backend {task['backend']}, recipe {task['recipe']}, flags {json.dumps(task['flags'])}",
+        f"kiln repro {name}",
+        f"kiln bisect {name}",
+        *(line for line in log.splitlines() if line.startswith("$ ")),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def read_reproducer(folder: Path) -> dict[str, Any]:
+    """Raises ValueError with the reason if this is none."""
+    path = folder / RECORD
+    try:
+        record = messages.read(path)
+    except OSError as error:
+        raise ValueError(f"{folder} is not a reproducer: {RECORD} cannot be read ({error.strerror}).") from error
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: {error}.") from error
+    if not isinstance(record, dict) or "format" not in record:
+        raise ValueError(f"{path} was not written by Kiln.")
+    if record["format"] != REPRODUCER_FORMAT:
+        raise ValueError(f"{path} has format {record['format']}. Update Kiln to read it.")
+    for name in ("failure", "task", "arguments", "limits"):
+        if not isinstance(record.get(name), dict):
+            raise ValueError(f'{path} is damaged: "{name}" is missing.')
+    return record

@@ -1,0 +1,36 @@
+"""The way that one kind of region call takes during a sampler run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from .artifact import Artifact, Verification
+from .failure import Failure
+from .guards import Options
+from .supply import Supply
+
+
+def _always(_: Options) -> bool:
+    return True
+
+
+@dataclass(eq=False)
+class Route:
+    """With an artifact the call runs compiled. Without one it runs in eager, and `reason` says why."""
+
+    region: str
+    sizes: str = ""
+    reason: str = ""
+    artifact: Artifact | None = None
+    supply: Supply | None = None
+    descends: bool = False
+    """Whether the block's parts are compiled in its place."""
+    failure: Failure | None = None
+    applies: Callable[[Options], bool] = _always
+    verification: Verification | None = None
+    speedup: float | None = None
+    """As timed for `auto`."""
+    compiled_calls: int = 0
+    eager_calls: int = 0
+
+    def fall_back(self, reason: str, failure: Failure | None = None) -> None:
+        self.artifact, self.reason, self.failure = None, reason, failure

@@ -1,0 +1,183 @@
+"""One sampler run of a model under Kiln. All that refers to the model lives here, and goes when the run ends."""
+
+import logging
+import time
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from .. import backends
+from ..contract.comparison import all_finite
+from . import host
+from .choices import AUTO, Choices
+from .engine import Engine
+from .failure import KilnError
+from .region import Region
+from .regions import find_regions
+from .report import RunReport
+from .route import Route
+from .router import Router
+from .swap import swapped
+
+Result = TypeVar("Result")
+
+log = logging.getLogger("kiln")
+
+
+@dataclass
+class Step:
+    """One pass through the model. Its calls are counted once its result is known to be used."""
+
+    compiled: list[Route] = field(default_factory=list)
+    eager: list[Route] = field(default_factory=list)
+    is_audit: bool = False
+    """Every artifact is compared with eager, and eager's result is used."""
+    is_in_eager_call: bool = False
+    is_steady: bool = True
+    """Nothing was built, loaded or verified, so its time means something."""
+
+
+class Run:
+    def __init__(self, engine: Engine, choices: Choices, model: nn.Module) -> None:
+        self.engine, self.choices, self.model = engine, choices, model
+        engine.notice_retry()
+        engine.queue.before_sampling()
+        self.router = Router(engine, choices)
+        modules = find_regions(model)
+        self._regions = [Region(self, module, f"{index} of {len(modules)}") for index, module in enumerate(modules, 1)]
+        self._routes: dict[Hashable, dict[object, list[Route]]] = {}
+        self._detours: dict[tuple[str, str], Route] = {}
+        self._checks_results = True
+        self.step = Step()
+        self.is_in_step = False
+
+    def routes_of(self, block_digest: str, weights: Hashable) -> dict[object, list[Route]]:
+        """Equal blocks share their routes."""
+        return self._routes.setdefault((block_digest, weights), {})
+
+    def detour(self, region: str, reason: str) -> Route:
+        """The route of calls that cannot even be described to the worker."""
+        if (region, reason) not in self._detours:
+            self._detours[region, reason] = Route(region, reason=reason, descends=True)
+        return self._detours[region, reason]
+
+    def reject(self, route: Route, kind: str, stage: str, cause: str) -> None:
+        artifact, supply = route.artifact, route.supply
+        assert artifact is not None and supply is not None
+        failure = supply.reject(artifact, kind, stage, cause)
+        for other in self._all_routes():
+            if other.artifact is artifact:
+                other.fall_back(failure.explain(), failure)
+
+    def report_failure(self, route: Route) -> None:
+        if (failure := route.failure) is None:
+            return
+        if self.engine.warn(failure) and failure.stage == "probe":
+            self.engine.jobs.add_failed(failure)
+        if self.choices.on_failure == "error":
+            raise KilnError(f"Kiln: {failure.explain(falls_back=False)}")
+
+    def run_step(
+        self, function: Callable[[], Result], workload: Hashable = None, *, aside: str | None = None
+    ) -> Result:
+        """`function` runs the model once and can be called again. With a reason in `aside`, Kiln stays out of it."""
+        is_paced = workload is not None and self.choices.backend == AUTO
+        aside = aside or _reason_to_stand_aside() or (self.engine.pace.reason_for_eager(workload) if is_paced else None)
+        started = time.perf_counter()
+        if aside:
+            result = function()
+            self._count(Step(eager=[self.detour(type(self.model).__name__, aside)] * len(self._regions)))
+            if is_paced and _is_finite(result):
+                self.engine.pace.note_eager_step(workload, time.perf_counter() - started)
+            return result
+
+        step = Step()
+        result = self._pass(step, function)
+        if step.compiled and self._checks_results and not _is_finite(result):
+            del result
+            return self._redo(step, function)
+        self._count(step)
+        if is_paced and step.is_steady and step.compiled:
+            eager_s = sum(route.verification.eager_s for route in step.compiled if route.verification)
+            self.engine.pace.note_compiled_step(workload, time.perf_counter() - started, eager_s)
+        return result
+
+    def _pass(self, step: Step, function: Callable[[], Result]) -> Result:
+        self.step, self.is_in_step = step, True
+        try:
+            with (
+                self.engine.queue.holding_worker() if self.choices.waits else nullcontext(),
+                self.engine.crash_recorder.recording(),
+                swapped((region.module, region) for region in self._regions),
+            ):
+                return function()
+        finally:
+            self.is_in_step = False
+
+    def _redo(self, failed: Step, function: Callable[[], Result]) -> Result:
+        audit = Step(is_audit=True)
+        result = self._pass(audit, function)
+        self._count(audit)
+        suspects = list(dict.fromkeys(failed.compiled))
+        if not _is_finite(result):
+            log.info("Kiln: this model gives NaN or infinite values without Kiln too.")
+            self._checks_results = False
+        elif all(route.artifact is not None for route in suspects):
+            # The fault did not come back, so none of them can be trusted.
+            for route in suspects:
+                if route.artifact is not None:
+                    self.reject(route, "mismatch", "run", "a step that used it gave NaN or infinity, and eager did not")
+        for route in suspects:
+            self.report_failure(route)
+        return result
+
+    def _count(self, step: Step) -> None:
+        for route in step.compiled:
+            route.compiled_calls += 1
+        for route in step.eager:
+            route.eager_calls += 1
+        self.engine.calls.update(compiled=len(step.compiled), eager=len(step.eager))
+
+    def _all_routes(self) -> Iterator[Route]:
+        for by_call in self._routes.values():
+            for routes in by_call.values():
+                yield from routes
+        yield from self._detours.values()
+
+    def finish(self) -> None:
+        routes = list(self._all_routes())
+        for name in {route.supply.offer.name for route in routes if route.supply}:
+            backends.backend(name).release_memory()
+        report = RunReport.of(type(self.model).__name__, routes, self.choices.in_force(self.engine.settings))
+        if report.reasons() - {reason for earlier in self.engine.reports for reason in earlier.reasons()}:
+            log.info("Kiln: %s", report.summary())
+        self.engine.reports.append(report)
+        host.show_on_node(self.choices.node_id, report.summary())
+        # Regions point back at the run, and a cycle would keep the model alive until the next collection.
+        self._regions.clear()
+
+
+def _reason_to_stand_aside() -> str | None:
+    if torch.is_grad_enabled():
+        return "gradients are on, as in training"
+    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+        return "autocast is on"
+    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+        return "a hook is registered for all modules"
+    return host.not_understood()
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, (list, tuple, Mapping)):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors(part)
+
+
+def _is_finite(result: Any) -> bool:
+    return all_finite(list(_tensors(result)))

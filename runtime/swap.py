@@ -1,0 +1,48 @@
+"""Puts Kiln in place of a module's `forward` for one step. Patchers share modules, so nothing may stay behind."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import nn
+
+Forward = Callable[..., Any]
+Handler = Callable[[Forward, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Swap:
+    """Another pack may keep it as "the original forward", so once its step is over it only passes calls on."""
+
+    __slots__ = ("handler", "inner", "replaced")
+
+    def __init__(self, module: nn.Module, handler: Handler) -> None:
+        self.handler: Handler | None = handler
+        self.replaced = vars(module).get("forward")
+        self.inner = unswapped(module.forward)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.handler is None:
+            return self.inner(*args, **kwargs)
+        return self.handler(self.inner, args, kwargs)
+
+
+def unswapped(forward: Forward) -> Forward:
+    return forward.inner if isinstance(forward, Swap) else forward
+
+
+@contextlib.contextmanager
+def swapped(handlers: Iterable[tuple[nn.Module, Handler]]) -> Iterator[None]:
+    swaps = [(vars(module), Swap(module, handler)) for module, handler in handlers]
+    try:
+        for attributes, swap in swaps:
+            attributes["forward"] = swap
+        yield
+    finally:
+        for attributes, swap in swaps:
+            swap.handler = None
+            if attributes.get("forward") is not swap:
+                continue
+            if swap.replaced is None:
+                del attributes["forward"]
+            else:
+                attributes["forward"] = swap.replaced

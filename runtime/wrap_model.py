@@ -1,0 +1,79 @@
+"""Attaches Kiln to a model patcher, through ComfyUI's own wrappers."""
+
+from contextvars import ContextVar
+from typing import Any
+
+from comfy.patcher_extension import WrappersMP
+
+from .. import backends
+from . import host
+from .choices import Choices
+from .engine import engine
+from .run import Run
+
+_KEY = "kiln"
+_current: ContextVar[Run | None] = ContextVar("kiln_run", default=None)
+
+
+def wrap_model(patcher: Any, choices: Choices) -> Any:
+    """A clone that samples through Kiln. Of two Kiln nodes in a chain, the later one counts."""
+    if engine().settings.mode == "off":
+        return patcher
+    clone = patcher.clone()
+    sampling = _Sampling(choices)
+    for kind, wrapper in ((WrappersMP.OUTER_SAMPLE, sampling.sample), (WrappersMP.APPLY_MODEL, sampling.apply)):
+        clone.remove_wrappers_with_key(kind, _KEY)
+        clone.add_wrapper_with_key(kind, _KEY, wrapper)
+    return clone
+
+
+class _Sampling:
+    def __init__(self, choices: Choices) -> None:
+        self._choices = choices
+
+    def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        patcher = executor.class_obj.model_patcher
+        run = Run(engine(), self._choices, patcher.model.diffusion_model)
+        offers = run.router.offers(patcher.load_device)
+        workspace = max(
+            backends.backend(offer.name).workspace_bytes(offer.device) * bool(offer.recipes) for offer in offers
+        )
+        token = _current.set(run)
+        try:
+            with host.reserving_memory(workspace):
+                return executor(*args, **kwargs)
+        finally:
+            _current.reset(token)
+            run.finish()
+
+    def apply(
+        self,
+        executor: Any,
+        x: Any,
+        t: Any,
+        c_concat: Any = None,
+        c_crossattn: Any = None,
+        control: Any = None,
+        transformer_options: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        options = transformer_options or {}
+        run = _current.get()
+        # Outside a sampler run, inside another step, or on one of several GPUs' own threads.
+        if run is None or run.is_in_step:
+            return executor(x, t, c_concat, c_crossattn, control, options, **kwargs)
+
+        def step() -> Any:
+            # The model pops its ControlNet residuals and counts its blocks in the options, and a redo needs both whole.
+            residuals = control and {
+                name: list(rows) if isinstance(rows, list) else rows for name, rows in control.items()
+            }
+            return executor(x, t, c_concat, c_crossattn, residuals, dict(options), **kwargs)
+
+        aside = None
+        if host.CORE_COMPILE in options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {}):
+            aside = "TorchCompileModel compiles this model, so Kiln stands aside"
+        elif executor.class_obj.diffusion_model is not run.model:
+            aside = "another node replaced the whole model"
+        workload = (type(run.model).__name__, x.shape, getattr(c_crossattn, "shape", None))
+        return run.run_step(step, workload, aside=aside)

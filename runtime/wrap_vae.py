@@ -1,0 +1,56 @@
+"""Attaches Kiln to a VAE. Each decode or encode is a run of one step."""
+
+import copy
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+from .choices import Choices
+from .engine import engine
+from .run import Run
+
+
+class _CompiledVAE:
+    """Mixed into the VAE's own class, so that copies made by later nodes stay compiled."""
+
+    first_stage_model: Any
+    kiln_choices: Choices
+    _kiln_is_running = False
+
+    def _through_kiln(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        method: Callable[[], Any] = partial(getattr(super(), name), *args, **kwargs)
+        if self._kiln_is_running or self.first_stage_model is None:
+            return method()
+        run = Run(engine(), self.kiln_choices, self.first_stage_model)
+        self._kiln_is_running = True
+        try:
+            return run.run_step(method)
+        finally:
+            self._kiln_is_running = False
+            run.finish()
+
+    def decode(self, *args: Any, **kwargs: Any) -> Any:
+        return self._through_kiln("decode", *args, **kwargs)
+
+    def decode_tiled(self, *args: Any, **kwargs: Any) -> Any:
+        return self._through_kiln("decode_tiled", *args, **kwargs)
+
+    def encode(self, *args: Any, **kwargs: Any) -> Any:
+        return self._through_kiln("encode", *args, **kwargs)
+
+    def encode_tiled(self, *args: Any, **kwargs: Any) -> Any:
+        return self._through_kiln("encode_tiled", *args, **kwargs)
+
+
+@cache
+def mixed_class(mixin: type, cls: type) -> type:
+    return cls if issubclass(cls, mixin) else type(cls.__name__, (mixin, cls), {})
+
+
+def wrap_vae(vae: Any, choices: Choices) -> Any:
+    if engine().settings.mode == "off":
+        return vae
+    compiled = copy.copy(vae)
+    compiled.__class__ = mixed_class(_CompiledVAE, vae.__class__)
+    compiled.kiln_choices = choices
+    return compiled
