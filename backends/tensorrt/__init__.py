@@ -1,0 +1,1 @@
+"""TensorRT: torch-tensorrt builds one engine for each graph, and TensorRT's own runtime runs it."""

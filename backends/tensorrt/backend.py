@@ -1,0 +1,71 @@
+"""The server's half of the TensorRT backend. Only `load` imports TensorRT, and nothing here imports torch-tensorrt."""
+
+import functools
+import hashlib
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from ..interface import Backend, Handle, Missing, Program, Recipe
+from .gpu import describe_gpu, require_support, workspace_limit
+from .packages import describe_packages, missing_packages
+
+RECIPES = (
+    # Side streams keep several layers' activations alive at once.
+    Recipe("fused", ("max_aux_streams=0",), share=2.0),
+    # For attention that TensorRT's own layer refuses. Its scores would be huge at the top of a size range.
+    Recipe("decomposed", ("max_aux_streams=0", "decompose_attention=True", "use_fp32_acc=True"), dynamic=False),
+    Recipe("plain", dynamic=False),
+)
+
+
+@functools.cache
+def _source_digest() -> str:
+    """Stands in for a version number of the rewrites and settings, which someone would forget to raise."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(path.read_text(encoding="utf-8").encode())
+    return digest.hexdigest()[:16]
+
+
+class TensorRTBackend:
+    def __init__(self) -> None:
+        self._largest_scratch: dict[torch.device, int] = {}
+
+    def recipes(self, device: torch.device, target: str | None = None) -> Sequence[Recipe]:
+        require_support(device, target)
+        return RECIPES
+
+    def probe(self, device: torch.device, recipe: str) -> list[Missing]:
+        return missing_packages()
+
+    def toolchain(self, device: torch.device) -> str:
+        return describe_packages()
+
+    def key_parts(self, device: torch.device, target: str | None = None) -> dict[str, str]:
+        return {
+            "tensorrt backend": _source_digest(),
+            "tensorrt": describe_packages(),
+            "system": f"{platform.system()} {platform.machine()}",
+            "gpu": describe_gpu(device),
+        }
+
+    def load(self, folder: Path, handle: Handle, device: torch.device) -> Program:
+        from .engine import Engine
+
+        return Engine(folder, handle, device, on_scratch=functools.partial(self._note_scratch, device))
+
+    def workspace_bytes(self, device: torch.device) -> int:
+        """An engine's scratch holds its activations too, so it can pass the limit that its kernels were given."""
+        return max(workspace_limit(device), self._largest_scratch.get(device, 0))
+
+    def release_memory(self) -> None:
+        """Engines keep nothing between calls: their scratch goes back to torch's allocator."""
+
+    def _note_scratch(self, device: torch.device, size: int) -> None:
+        self._largest_scratch[device] = max(size, self._largest_scratch.get(device, 0))
+
+
+BACKEND: Backend = TensorRTBackend()

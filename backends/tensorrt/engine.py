@@ -1,0 +1,96 @@
+"""Runs a saved engine on torch's tensors. All its memory is torch's, so ComfyUI sees it and can handle a lack of it."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import tensorrt as trt
+
+from ..interface import Handle
+
+_ALIGNMENT = 256
+
+
+@functools.cache
+def _start_tensorrt() -> Any:
+    """Returns the logger, which TensorRT keeps using for good."""
+    logger = trt.Logger(trt.Logger.WARNING)
+    trt.init_libnvinfer_plugins(logger, "")  # Some scatters are built from its plugins.
+    return logger
+
+
+class Engine:
+    def __init__(
+        self, folder: Path, handle: Handle, device: torch.device, *, on_scratch: Callable[[int], None]
+    ) -> None:
+        self._device, self._on_scratch = device, on_scratch
+        self._outputs: dict[str, torch.dtype] = {name: getattr(torch, dtype) for name, dtype in handle["outputs"]}
+        with torch.cuda.device(device):
+            self._runtime = trt.Runtime(_start_tensorrt())
+            self._engine = self._runtime.deserialize_cuda_engine((folder / handle["engine"]).read_bytes())
+            _require(self._engine is not None, "load the engine")
+            self._context = self._engine.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+            _require(self._context is not None, "create a context for the engine")
+            # On the default stream TensorRT would wait for the whole device in every call.
+            self._stream = torch.cuda.Stream(device)
+        names = {self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)}
+        self._inputs = {name: index for index, name in enumerate(handle["inputs"]) if name in names}
+        self._check_outputs(names - self._inputs.keys())
+        self._input_shapes: list[torch.Size] | None = None
+        self._output_shapes: dict[str, tuple[int, ...]] = {}
+        self._scratch_bytes = 0
+
+    def __call__(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        with torch.cuda.device(self._device):
+            inputs = {name: _aligned(tensors[index]) for name, index in self._inputs.items()}
+            self._set_shapes(inputs)
+            outputs = {name: self._empty(self._output_shapes[name], dtype) for name, dtype in self._outputs.items()}
+            scratch = self._empty((self._scratch_bytes,), torch.uint8)
+            self._context.set_device_memory(scratch.data_ptr(), self._scratch_bytes)
+            for name, tensor in (inputs | outputs).items():
+                _require(self._context.set_tensor_address(name, tensor.data_ptr()), f"bind {name}")
+            caller = torch.cuda.current_stream(self._device)
+            self._stream.wait_stream(caller)
+            try:
+                _require(self._context.execute_async_v3(self._stream.cuda_stream), "run the engine")
+            finally:
+                # This also keeps torch from reusing the scratch or an input while the engine is at work.
+                caller.wait_stream(self._stream)
+        return list(outputs.values())
+
+    def _check_outputs(self, names: set[str]) -> None:
+        # torch-tensorrt turns some slice assignments into updates in place, and merges outputs that are one tensor.
+        if any(self._engine.get_aliased_input_tensor(name) for name in names):
+            raise RuntimeError("TensorRT error: the engine would write to its inputs")
+        if names != self._outputs.keys():
+            raise RuntimeError(f"TensorRT error: the engine gives {sorted(names)}, not {list(self._outputs)}")
+
+    def _set_shapes(self, inputs: dict[str, torch.Tensor]) -> None:
+        shapes = [tensor.shape for tensor in inputs.values()]
+        if shapes == self._input_shapes:
+            return
+        self._input_shapes = None
+        for name, shape in zip(inputs, map(tuple, shapes), strict=True):
+            _require(self._context.set_input_shape(name, shape), f"take the shape {shape} for {name}")
+        self._output_shapes = {name: tuple(self._context.get_tensor_shape(name)) for name in self._outputs}
+        # An empty tensor has no address to give.
+        self._scratch_bytes = max(_ALIGNMENT, self._context.update_device_memory_size_for_shapes())
+        self._on_scratch(self._scratch_bytes)
+        self._input_shapes = shapes
+
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self._device)
+
+
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+    """A slice of a larger buffer can start anywhere."""
+    return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
+
+
+def _require(succeeded: bool, action: str) -> None:
+    """TensorRT raises nothing: it logs the cause, and returns None or False."""
+    if not succeeded:
+        raise RuntimeError(f"TensorRT error: it could not {action}; its reason is in the log")

@@ -1,0 +1,181 @@
+"""What works without TensorRT: reasons, install commands, flags and the timing cache."""
+
+import os
+import sys
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from comfyui_kiln.backends import UnsupportedError
+from comfyui_kiln.backends.tensorrt import packages
+from comfyui_kiln.backends.tensorrt.backend import BACKEND, RECIPES
+from comfyui_kiln.backends.tensorrt.keywords import parse_flags
+from comfyui_kiln.backends.tensorrt.timing_cache import private_timings
+
+CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
+INSTALLED = {"torch": "2.14.1+cu130", "torch-tensorrt": "2.14.0", "tensorrt-cu13-bindings": "11.1.0.106"}
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """Stands in for what torch says of a GPU."""
+    gpu = types.SimpleNamespace(name="RTX 3090", major=8, minor=6, multi_processor_count=82, total_memory=24 * 2**30)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    monkeypatch.setattr(torch.version, "hip", None)
+    return gpu
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    versions = dict(INSTALLED)
+    monkeypatch.setattr(packages, "_version", versions.get)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    return versions
+
+
+def test_without_a_gpu_it_says_why_and_imports_no_compiler():
+    with pytest.raises(UnsupportedError, match="needs an NVIDIA GPU, and this model runs on cpu"):
+        BACKEND.recipes(CPU)
+    assert (BACKEND.key_parts(CPU)["gpu"], BACKEND.workspace_bytes(CPU)) == ("none", 0)
+    BACKEND.probe(CPU, "plain")
+    assert "torch_tensorrt" not in sys.modules
+
+
+def test_other_gpus_and_other_machines_are_refused(card, monkeypatch):
+    with pytest.raises(UnsupportedError, match="another machine"):
+        BACKEND.recipes(CUDA, "sm_86")
+    card.name, card.major, card.minor = "GTX 1080", 6, 1
+    with pytest.raises(UnsupportedError, match="GTX 1080"):
+        BACKEND.recipes(CUDA)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.raises(UnsupportedError, match="torch sees none"):
+        BACKEND.recipes(CUDA)
+
+
+def test_the_ladder_ends_with_static_shapes_and_no_flags(card):
+    *upper, last = BACKEND.recipes(CUDA)
+    assert (last.flags, last.dynamic) == ((), False)
+    assert all(len(parse_flags(recipe.flags)) == len(recipe.flags) for recipe in upper)
+
+
+def test_the_key_follows_the_card_and_the_versions(card, installed):
+    first = BACKEND.key_parts(CUDA)
+    card.name = "RTX 3080"
+    installed["tensorrt-cu13-bindings"] = "11.1.1.1"
+    assert [name for name, value in BACKEND.key_parts(CUDA).items() if value != first[name]] == ["tensorrt", "gpu"]
+
+
+@pytest.mark.parametrize(("card_gb", "workspace_gb"), [(8, 1), (80, 2)])
+def test_the_workspace_limit_follows_the_card(card, card_gb, workspace_gb):
+    card.total_memory = card_gb * 2**30
+    assert BACKEND.workspace_bytes(CUDA) == workspace_gb * 2**30
+
+
+@pytest.mark.parametrize(
+    ("change", "what"),
+    [
+        ({"torch-tensorrt": None}, "torch-tensorrt"),
+        ({"torch-tensorrt": "2.9.0"}, "the torch-tensorrt for torch 2.14.1+cu130 (found 2.9.0)"),
+        ({"tensorrt-cu13-bindings": None}, "TensorRT"),
+    ],
+)
+def test_the_install_command_keeps_the_installed_torch(installed, change, what):
+    before = BACKEND.toolchain(CUDA)
+    assert BACKEND.probe(CUDA, RECIPES[0].name) == []
+    installed.update(change)
+    (missing,) = BACKEND.probe(CUDA, RECIPES[0].name)
+    assert missing.what == what
+    assert missing.fix == f'"{sys.executable}" -m pip install "torch-tensorrt==2.14.*" "torch==2.14.1+cu130"'
+    assert BACKEND.toolchain(CUDA) != before
+
+
+def test_another_cuda_needs_its_own_wheels(installed, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "12.6")
+    del installed["torch-tensorrt"]
+    assert BACKEND.probe(CUDA, "plain")[0].fix.endswith("/cu126")
+
+
+def test_an_older_torch_is_named(installed):
+    installed["torch"] = "2.9.1"
+    assert BACKEND.probe(CUDA, "plain")[0].what == "torch 2.14 or newer (found 2.9.1)"
+
+
+def test_flags_are_typed_and_the_last_wins():
+    flags = ["optimization_level=1", "optimization_level = 5", "use_fp32_acc=False", "tiling_optimization_level=fast"]
+    assert parse_flags(flags) == {"optimization_level": 5, "use_fp32_acc": False, "tiling_optimization_level": "fast"}
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("optimisation_level=5", "nearest is 'optimization_level'"),
+        ("reuse_cached_engines=True", "not a TensorRT flag that can be set"),
+        ("timing_cache_path=timings", "not a TensorRT flag that can be set"),
+        ("", "not a TensorRT flag that can be set"),
+        ("optimization_level=high", "a whole number"),
+        ("use_fp32_acc", "True or False"),
+    ],
+)
+def test_a_bad_flag_is_an_error(flag, message):
+    with pytest.raises(ValueError, match=message):
+        parse_flags([flag])
+
+
+@pytest.fixture
+def shared(tmp_path, monkeypatch):
+    monkeypatch.setenv("KILN_BACKEND_CACHE", str(tmp_path / "shared"))
+    return tmp_path / "shared"
+
+
+def swap_timings(folder, new, valid_for="card"):
+    """Do what a build does to the timings, and give those that it found."""
+    folder.mkdir(exist_ok=True)
+    with private_timings(folder, valid_for) as path:
+        found = path.read_bytes() if path.exists() else None
+        path.write_bytes(new)
+    assert os.listdir(folder) == []
+    return found
+
+
+def test_timings_pass_to_the_next_build_for_the_same_card(shared, tmp_path):
+    assert swap_timings(tmp_path / "a", b"first") is None
+    assert swap_timings(tmp_path / "b", b"other", valid_for="another card") is None
+    assert swap_timings(tmp_path / "c", b"second") == b"first"
+
+
+def test_a_failed_build_and_a_damaged_file_pass_nothing_on(shared, tmp_path):
+    swap_timings(tmp_path / "a", b"good")
+    with pytest.raises(RuntimeError), private_timings(tmp_path / "a", "card") as path:
+        path.write_bytes(b"half")
+        raise RuntimeError
+    assert swap_timings(tmp_path / "a", b"good") == b"good"
+    (file,) = shared.iterdir()
+    file.write_bytes(file.read_bytes()[:-1])
+    assert swap_timings(tmp_path / "a", b"good") is None
+
+
+def test_builds_at_once_never_see_a_torn_file(shared, tmp_path):
+    versions = [bytes([number]) * 200_000 for number in range(4)]
+    swap_timings(tmp_path / "first", versions[0])
+    with ThreadPoolExecutor(4) as pool:
+        seen = pool.map(lambda n: {swap_timings(tmp_path / str(n), versions[n]) for _ in range(10)}, range(4))
+        assert set().union(*seen) <= set(versions)
+    assert len(os.listdir(shared)) == 1
+
+
+def test_a_killed_writers_draft_goes_in_the_end(shared, tmp_path):
+    shared.mkdir()
+    (shared / "tensorrt-0.0.draft").touch()
+    os.utime(shared / "tensorrt-0.0.draft", (0, 0))
+    swap_timings(tmp_path / "a", b"good")
+    assert [path.suffix for path in shared.iterdir()] == [".timings"]
+
+
+def test_builds_work_without_a_usable_cache(shared, tmp_path, monkeypatch):
+    shared.write_text("a file where the folder should be")
+    assert [swap_timings(tmp_path / "a", b"lost") for _ in range(2)] == [None, None]
+    monkeypatch.delenv("KILN_BACKEND_CACHE")
+    assert [swap_timings(tmp_path / "a", b"lost") for _ in range(2)] == [None, None]
