@@ -14,10 +14,15 @@ from .packages import describe_packages, missing_packages
 
 RECIPES = (
     # Side streams keep several layers' activations alive at once.
-    Recipe("fused", ("max_aux_streams=0",), share=2.0),
+    Recipe("fused", ("max_aux_streams=0",), share=2.0, calls_back=False),
     # For attention that TensorRT's own layer refuses. Its scores would be huge at the top of a size range.
-    Recipe("decomposed", ("max_aux_streams=0", "decompose_attention=True", "use_fp32_acc=True"), dynamic=False),
-    Recipe("plain", dynamic=False),
+    Recipe(
+        "decomposed",
+        ("max_aux_streams=0", "decompose_attention=True", "use_fp32_acc=True"),
+        dynamic=False,
+        calls_back=False,
+    ),
+    Recipe("plain", dynamic=False, calls_back=False),
 )
 
 

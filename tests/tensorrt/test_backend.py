@@ -58,6 +58,7 @@ def test_other_gpus_and_other_machines_are_refused(card, monkeypatch):
 def test_the_ladder_ends_with_static_shapes_and_no_flags(card):
     *upper, last = BACKEND.recipes(CUDA)
     assert (last.flags, last.dynamic) == ((), False)
+    assert not any(recipe.calls_back for recipe in (*upper, last))
     assert all(len(parse_flags(recipe.flags)) == len(recipe.flags) for recipe in upper)
 
 
