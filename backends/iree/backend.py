@@ -12,6 +12,7 @@ import torch
 from ..interface import Backend, Handle, Missing, Program, Recipe
 from .recipes import LADDERS
 from .targets import find_target
+from .workspace import WORKSPACE
 
 _PACKAGES = ("iree-base-compiler", "iree-base-runtime")
 _OLDEST_RELEASE = (3, 14)
@@ -21,7 +22,7 @@ _OLDEST_RELEASE = (3, 14)
 def _source_digest() -> str:
     """Stands in for a version number of the rewrites, which someone would forget to raise."""
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.glob("*.py")):
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(path.read_text(encoding="utf-8").encode())
     return digest.hexdigest()[:16]
 
@@ -66,13 +67,13 @@ class IreeBackend:
     def load(self, folder: Path, handle: Handle, device: torch.device) -> Program:
         from .program import LoadedProgram
 
-        return LoadedProgram(folder / handle["module"], handle["driver"], device)
+        return LoadedProgram(folder, handle, device)
 
     def workspace_bytes(self, device: torch.device) -> int:
-        return 0
+        return WORKSPACE.peak_bytes(device)
 
     def release_memory(self) -> None:
-        pass
+        WORKSPACE.release()
 
 
 BACKEND: Backend = IreeBackend()

@@ -1,22 +1,40 @@
 """The worker's half of the IREE backend."""
 
+import torch
+
+from ..attention import attention
 from ..interface import Build, Handle
 from .compiler import compile_module
-from .cpu.lowering import DECOMPOSITIONS
-from .decompositions import decompose
+from .cpu import lowering
+from .decompositions import Table, attention_as_products, decompose
 from .importer import import_graph
-from .targets import find_target
+from .shapes import describe_outputs
+from .targets import WORKER_STACK_BYTES, Target, find_target
 
 _SOURCE_FILE = "graph.mlir"
 _MODULE_FILE = "module.vmfb"
+_OWN_WORKSPACE = "--iree-torch-externalize-transients"
+_KERNEL_STACK = f"--iree-llvmcpu-stack-allocation-limit={WORKER_STACK_BYTES // 2}"
 
 
 def build(job: Build) -> Handle:
-    target = find_target(job.inputs[0].device, job.target)
-    job.on_stage("import")
+    target = find_target(job.inputs[0].device if job.inputs else torch.device("cpu"), job.target)
+    job.on_stage("compile: import")
+    graph = decompose(job.program, _rewrites(target, job.recipe))
+    outputs = describe_outputs(graph.graph)
     # The source stays in the artifact: the printed command line needs it, and it holds no weights.
     source = job.folder / _SOURCE_FILE
-    source.write_text(import_graph(decompose(job.program, DECOMPOSITIONS if job.recipe == "kernels" else {})), encoding="utf-8")
+    source.write_text(import_graph(graph), encoding="utf-8")
+
     job.on_stage("compile")
-    compile_module(source, job.folder / _MODULE_FILE, [*target.compiler_flags(), *job.flags], job.on_stage)
-    return {"module": _MODULE_FILE, "driver": target.driver}
+    required = [*target.compiler_flags(), _OWN_WORKSPACE, *([_KERNEL_STACK] if job.recipe == "kernels" else [])]
+    compile_module(source, job.folder / _MODULE_FILE, [*required, *job.flags], job.on_stage)
+    return {"module": _MODULE_FILE, "kind": target.kind, "outputs": outputs}
+
+
+def _rewrites(target: Target, recipe: str) -> Table:
+    if recipe == "kernels":
+        return lowering.DECOMPOSITIONS
+    if recipe == "unfused" or target.kind == "vulkan":  # IREE cannot lower its attention op to SPIR-V
+        return {attention: attention_as_products}
+    return {}

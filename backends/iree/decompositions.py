@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attention import as_sdpa, attention
+from ..attention import as_sdpa, attention, broadcastable_mask
 
 aten = torch.ops.aten
 
@@ -88,6 +88,24 @@ def _addcmul(x: Tensor, first: Tensor, second: Tensor, value: float = 1) -> Tens
     product = _widened(first) * _widened(second)
     dtype = torch.promote_types(x.dtype, torch.promote_types(first.dtype, second.dtype))
     return (_widened(x) + (product if value == 1 else product * value)).to(dtype)
+
+
+def attention_as_products(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, upcast: bool
+) -> Tensor:
+    """Builds where IREE's attention op does not, but holds all scores in memory. They can overflow fp16."""
+    scores = (_widened(q) * (q.shape[3] ** -0.5 if scale is None else scale)) @ _widened(k).transpose(2, 3)
+    if mask is not None:
+        scores = scores + as_bias(mask)
+    # The floors make a query whose keys are all masked give zeros.
+    weights = torch.exp(scores - scores.amax(3, keepdim=True).clamp(min=torch.finfo(scores.dtype).min))
+    result = (weights @ _widened(v)) / weights.sum(3, keepdim=True).clamp(min=1)
+    return result.to(q.dtype).transpose(1, 2).contiguous()
+
+
+def as_bias(mask: Tensor) -> Tensor:
+    """What a mask adds to the attention scores."""
+    return broadcastable_mask(torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask.float())
 
 
 _COMMON: Table = {

@@ -1,63 +1,55 @@
-"""Runs a compiled module on torch's tensors."""
+"""Runs a compiled module on torch's tensors. torch allocates the outputs and the workspace; IREE keeps nothing."""
 
-import functools
-import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import iree.runtime as runtime
 import torch
 
-_ALIGNMENT = 64
-"""Compiled code assumes it of every buffer. torch's allocators give it; views and mapped files may not."""
+from ..interface import Handle
+from .devices import open_device
+from .shapes import evaluate
 
-_ELEMENT_TYPES = {
-    torch.float64: "FLOAT_64",
-    torch.float32: "FLOAT_32",
-    torch.float16: "FLOAT_16",
-    torch.bfloat16: "BFLOAT_16",
-    torch.float8_e4m3fn: "FLOAT_8_E4M3_FN",
-    torch.float8_e4m3fnuz: "FLOAT_8_E4M3_FNUZ",
-    torch.float8_e5m2: "FLOAT_8_E5M2",
-    torch.float8_e5m2fnuz: "FLOAT_8_E5M2_FNUZ",
-    torch.complex64: "COMPLEX_64",
-    torch.complex128: "COMPLEX_128",
-    torch.int64: "INT_64",
-    torch.int32: "INT_32",
-    torch.int16: "INT_16",
-    torch.int8: "INT_8",
-    torch.uint8: "INT_8",
-    torch.bool: "BOOL_8",
-}
-
-
-@functools.cache
-def _open(driver: str, index: int | None) -> Any:
-    if driver == "local-task":
-        runtime.flags.parse_flags(f"--task_topology_max_group_count={torch.get_num_threads()}", "--task_worker_stack_size=2097152")
-    return runtime.get_driver(driver).create_default_device()
+_SMALLEST_WORKSPACE = 64
 
 
 class LoadedProgram:
-    def __init__(self, path: Path, driver: str, device: torch.device) -> None:
-        self._device = _open(driver, device.index)
+    def __init__(self, folder: Path, handle: Handle, device: torch.device) -> None:
+        self._torch_device = device
+        self._device = open_device(handle["kind"], device)
+        self._outputs = [(output["shape"], getattr(torch, output["dtype"])) for output in handle["outputs"]]
         instance = runtime.VmInstance()
-        module = runtime.VmModule.copy_buffer(instance, path.read_bytes())
-        self._context = runtime.VmContext(instance, [runtime.create_hal_module(instance, self._device), module])
-        self._function = module.lookup_function("main")
-        self._lock = threading.Lock()
-
-    def _lend(self, tensor: torch.Tensor) -> Any:
-        if tensor.data_ptr() % _ALIGNMENT:
-            tensor = tensor.clone()
-        raw = self._device.from_dlpack_capsule(torch.utils.dlpack.to_dlpack(tensor.detach().view(-1).view(torch.uint8)))
-        return runtime.HalBufferView(raw.get_buffer(), list(tensor.shape), getattr(runtime.HalElementType, _ELEMENT_TYPES[tensor.dtype]))
+        module = runtime.VmModule.copy_buffer(instance, (folder / handle["module"]).read_bytes())
+        self._context = runtime.VmContext(instance, [runtime.create_hal_module(instance, self._device.hal), module])
+        self._main = module.lookup_function("main")
+        self._workspace_query = module.lookup_function("main$async_transients_size")
 
     def __call__(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        arguments, results = runtime.VmVariantList(len(inputs)), runtime.VmVariantList(1)
-        for tensor in inputs:
-            arguments.push_ref(self._lend(tensor))
-        with self._lock:
-            self._context.invoke(self._function, arguments, results)
-        views = [results.get_as_object(index, runtime.HalBufferView) for index in range(len(results))]
-        return [torch.from_dlpack(self._device.create_dlpack_capsule(view, 1, 0)) for view in views]
+        outputs = [
+            torch.empty([evaluate(size, inputs) for size in shape], dtype=dtype, device=self._torch_device)
+            for shape, dtype in self._outputs
+        ]
+        device = self._device
+        with device.lock:
+            views = [device.lend(tensor) for tensor in (*inputs, *outputs)]
+            workspace = device.workspace(max(self._workspace_bytes(views), _SMALLEST_WORKSPACE))
+            with device.handed_over():
+                self._invoke(self._main, [*views, workspace])
+            for output, view in zip(outputs, views[len(inputs) :], strict=True):
+                device.take_back(output, view)
+        return outputs
+
+    def _workspace_bytes(self, views: list[Any]) -> int:
+        if self._workspace_query is None:  # a graph without intermediate values
+            return 0
+        # The query takes the asynchronous entry point's arguments, and looks only at the sizes of the views.
+        unused = [views[0].get_buffer(), runtime.HalFence(0), runtime.HalFence(0)]
+        return int(self._invoke(self._workspace_query, [*views, *unused]).get_variant(0))
+
+    def _invoke(self, function: Any, references: Sequence[Any]) -> Any:
+        arguments, results = runtime.VmVariantList(len(references)), runtime.VmVariantList(1)
+        for reference in references:
+            arguments.push_ref(reference)
+        self._context.invoke(function, arguments, results)
+        return results

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...attention import as_sdpa, attention, broadcastable_mask
+from ...attention import as_sdpa, attention
+from ..decompositions import Table, as_bias
 from . import attention as attention_kernel
 from . import products
 from .dispatch import Kernel, define
@@ -68,7 +69,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: floa
         return as_sdpa(q, k, v, mask, scale, upcast)
     operands = [q.float() * (width**-0.5 if scale is None else scale), *(x.expand(batch, heads, -1, -1) for x in (k, v))]
     if mask is not None:
-        operands.append(broadcastable_mask(torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask))
+        operands.append(as_bias(mask))
     return _call("attention", (batch, tokens, heads, v.shape[3]), *operands).to(q.dtype)
 
 
@@ -105,4 +106,4 @@ def _convolution(
     return _call("convolution", (x.shape[0], outputs, *image), x, weight, bias, settings=[*stride, *padding])
 
 
-DECOMPOSITIONS = {attention: _attention, aten.linear.default: _linear, aten.convolution.default: _convolution}
+DECOMPOSITIONS: Table = {attention: _attention, aten.linear.default: _linear, aten.convolution.default: _convolution}
