@@ -42,6 +42,7 @@ def workflow(
     seed: int = 0,
     tokens: int | None = None,
     batch: int = 1,
+    frames: int | None = None,
     checkpoint_seed: int = 0,
     checkpoint_dtype: str | None = None,
     kiln: Mapping[str, Any] | None = None,
@@ -54,9 +55,10 @@ def workflow(
 ) -> Graph:
     """Sample a seeded model: loader, `before`, Kiln, `after`, KSampler, SaveLatent.
 
-    `size` is in pixels, one number or (width, height). `kiln` and `options` override KILN_WIDGETS and OPTIONS_WIDGETS;
-    with `kiln=None` there is no Kiln node. `controlnet` is the strength of a seeded ControlNet. `plain_branch` samples
-    a second time without the Kiln node, after the main branch. `report` puts KilnReport after the main sampler.
+    `size` is in pixels, one number or (width, height), and `frames` is a video model's length. `kiln` and `options`
+    override KILN_WIDGETS and OPTIONS_WIDGETS; with `kiln=None` there is no Kiln node. `controlnet` is the strength of
+    a seeded ControlNet. `plain_branch` samples a second time without the Kiln node, after the main branch. `report`
+    puts KilnReport after the main sampler.
     """
     if options is not None and kiln is None:
         raise ValueError("`options` needs a Kiln node: pass `kiln={}` too.")
@@ -75,8 +77,7 @@ def workflow(
     if controlnet is not None:
         hint = add_node(graph, "hint", "HarnessImage", seed=0, width=width, height=height)
         sampling["positive"] = _add_controlnet(graph, model, sampling["positive"], hint, controlnet)
-    # The sampler gives an empty latent as many channels as the model needs.
-    empty = add_node(graph, "empty", "EmptyLatentImage", width=width, height=height, batch_size=batch)
+    empty = _add_empty_latent(graph, model, frames, width=width, height=height, batch_size=batch)
 
     main = shared if kiln is None else _add_kiln(graph, shared, kiln, options)
     sampled = _add_branch(graph, MAIN, main, after, sampling, latent=empty)
@@ -125,10 +126,22 @@ def _add_kiln(graph: Graph, model: Link, widgets: Mapping[str, Any], options: Ma
 def _add_conditioning(graph: Graph, model: str, tokens: int | None) -> dict[str, Any]:
     entry = MODELS[model]
     sizes = {"tokens": tokens or entry.tokens, "width": entry.architecture.context_width, "pooled": entry.pooled_width}
+    if entry.masks_text:
+        sizes["masked"] = True
     return {
         "positive": add_node(graph, "positive", "HarnessConditioning", seed=1001, **sizes),
         "negative": add_node(graph, "negative", "HarnessConditioning", seed=1002, **sizes),
     }
+
+
+def _add_empty_latent(graph: Graph, model: str, frames: int | None, **sizes: int) -> Link:
+    entry = MODELS[model]
+    if entry.frames is not None:
+        sizes["length"] = frames or entry.frames
+    elif frames is not None:
+        raise ValueError(f"`frames` needs a video model, and {model} is not one.")
+    # The sampler gives an empty latent as many channels as the model needs.
+    return add_node(graph, "empty", entry.latent_node, **sizes)
 
 
 def _add_controlnet(graph: Graph, model: str, conditioning: Link, hint: Link, strength: float) -> Link:

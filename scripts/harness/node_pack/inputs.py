@@ -17,12 +17,15 @@ class SeededConditioning:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return _integers("seed", "tokens", "width", "pooled")
+        return {**_integers("seed", "tokens", "width", "pooled"), "optional": {"masked": ("BOOLEAN",)}}
 
-    def draw(self, seed: int, tokens: int, width: int, pooled: int) -> tuple[list[Any]]:
+    def draw(self, seed: int, tokens: int, width: int, pooled: int, masked: bool = False) -> tuple[list[Any]]:
         generator = torch.Generator().manual_seed(seed)
         context = torch.randn(1, tokens, width, generator=generator)
         extras = {"pooled_output": torch.randn(1, pooled, generator=generator)} if pooled else {}
+        if masked:
+            # The last quarter is padding.
+            extras["attention_mask"] = (torch.arange(tokens) < tokens - tokens // 4).long()[None]
         return ([[context, extras]],)
 
 

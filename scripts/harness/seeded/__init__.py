@@ -1,4 +1,4 @@
-"""Checkpoints with random weights that ComfyUI's own loaders accept. They need neither ComfyUI nor torch to write."""
+"""Checkpoints with random weights that ComfyUI's own loaders accept."""
 
 from .catalogue import MODELS
 from .files import MODELS_FOLDER, SUBFOLDERS, SeededFile, model_file

@@ -1,12 +1,15 @@
 """Names seeded files and writes them on first use. A file's name says everything that is needed to make it."""
 
+import functools
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from locations import GENERATED
 
-from .catalogue import MODELS
+from .catalogue import MODELS, VAES
+from .comfy_class import ComfyClass, read_shapes
+from .flux import Flux
 from .layers import Layout
 from .lora import lora_layout
 from .unet import UNet
@@ -15,7 +18,7 @@ from .writer import DTYPES, write_safetensors
 # Raise the number when a layout or a distribution changes, so that older files are not used.
 MODELS_FOLDER = GENERATED / "models-1"
 # Each kind of file, and the ComfyUI model folder that holds it.
-SUBFOLDERS = {"model": "diffusion_models", "lora": "loras", "controlnet": "controlnet"}
+SUBFOLDERS = {"model": "diffusion_models", "lora": "loras", "controlnet": "controlnet", "vae": "vae"}
 
 _NAME = re.compile(rf"seeded_({'|'.join(SUBFOLDERS)})_([\w-]+)_(\d+)_({'|'.join(DTYPES)})\.safetensors")
 
@@ -44,14 +47,30 @@ class SeededFile:
         return path
 
     def _layout(self) -> Layout:
+        if self.kind == "vae":
+            return _layout_of(VAES[self.model])
         architecture = MODELS[self.model].architecture
         if self.kind == "model":
-            return architecture.layout()
+            return _layout_of(architecture)
         if self.kind == "lora":
-            return lora_layout(architecture.layout())
+            return lora_layout(_layout_of(architecture))
         if not isinstance(architecture, UNet):
             raise ValueError(f"There is no seeded ControlNet for {self.model}: it is not a UNet.")
         return architecture.controlnet_layout()
+
+
+@functools.cache
+def _class_shapes() -> dict[ComfyClass, dict[str, list[int]] | str]:
+    architectures = [*(model.architecture for model in MODELS.values()), *VAES.values()]
+    return read_shapes([entry for entry in architectures if isinstance(entry, ComfyClass)])
+
+
+def _layout_of(architecture: UNet | Flux | ComfyClass) -> Layout:
+    if not isinstance(architecture, ComfyClass):
+        return architecture.layout()
+    if isinstance(shapes := _class_shapes()[architecture], str):
+        raise ValueError(f"This ComfyUI cannot build {architecture.name}: {shapes}")
+    return architecture.layout(shapes)
 
 
 def model_file(model: str, seed: int = 0, dtype: str | None = None) -> SeededFile:

@@ -25,8 +25,10 @@ class UNet:
     levels: tuple[Level, ...]
     middle_depth: int
     context_width: int
-    # SDXL alone has a label embedding, and linear projections where SD 1.5 has convolutions.
+    # SDXL alone has a label embedding.
     label_width: int = 0
+    # SD 1.5 has convolutions there.
+    linear_projections: bool = False
 
     def layout(self) -> Layout:
         layout, skip_widths = self._encoder()
@@ -74,7 +76,7 @@ class UNet:
     def _stage(self, name: str, inputs: int, width: int, depth: int) -> Layout:
         layout = _res_block(f"{name}.0", inputs, width)
         if depth:
-            kernel = () if self.label_width else (1, 1)
+            kernel = () if self.linear_projections else (1, 1)
             layout |= norm(f"{name}.1.norm", width)
             layout |= linear(f"{name}.1.proj_in", width, width, kernel=kernel)
             layout |= linear(f"{name}.1.proj_out", width, width, kernel=kernel, gain=0.5)
