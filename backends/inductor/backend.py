@@ -19,7 +19,7 @@ from .wrapper_load import load_wrapper
 
 _RECIPES = {
     "cpu": (Recipe("wrapper", tuple(f"rewrite.{name}=true" for name in REWRITES)), Recipe("aoti")),
-    "cuda": (Recipe("aoti"),),
+    "cuda": (Recipe("wrapper"), Recipe("aoti")),
 }
 
 
@@ -42,7 +42,7 @@ class InductorBackend:
         return _RECIPES[device.type]
 
     def probe(self, device: torch.device, recipe: str) -> list[Missing]:
-        return toolchain.missing_tools(device)
+        return toolchain.missing_tools(device, recipe)
 
     def toolchain(self, device: torch.device) -> str:
         return toolchain.describe(device)
@@ -59,12 +59,13 @@ class InductorBackend:
         if device.type == "cuda":
             gpu = torch.cuda.get_device_properties(device)
             parts["gpu"] = gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+            parts["gpu index"] = str(device.index or 0)  # Inductor writes it into the code
             parts["gpu runtime"] = str(torch.version.hip or torch.version.cuda)
         return parts
 
     def load(self, folder: Path, handle: Handle, device: torch.device) -> Program:
         if handle["recipe"] == "wrapper":
-            return load_wrapper(folder, handle)
+            return load_wrapper(folder, handle, device)
         return load_aoti(folder, handle, device)
 
     def workspace_bytes(self, device: torch.device) -> int:

@@ -1,6 +1,5 @@
 """Inductor's configuration, before the owner's flags."""
 
-import shutil
 from typing import Any
 
 from .processor import this_processor
@@ -18,6 +17,7 @@ _WRAPPER = {
     "allow_buffer_reuse": False,  # it keeps a dead buffer until one of the same size is needed; the pool does better
     "cpp.descriptive_names": False,
     "graph_partition": False,
+    "triton.autotune_pointwise": False,
     # Tracing its patterns takes seconds, and they look for attention and for constant weights, which these graphs lack.
     "pattern_matcher": False,
 }
@@ -29,7 +29,7 @@ def inductor_settings(recipe: str) -> dict[str, Any]:
         settings |= _WRAPPER
     else:
         settings["aot_inductor.compile_wrapper_opt_level"] = "O0"  # the wrapper only calls kernels
-        settings["aot_inductor.precompile_headers"] = shutil.which("openssl") is not None  # it takes their checksum
+        settings["aot_inductor.precompile_headers"] = False  # they take longer than a build, and stay in /tmp for good
     if this_processor().is_x86:
         settings["cpp.vec_isa_ok"] = True  # skips a trial compilation per instruction set
         settings["cpp.march"] = ""  # only the extensions named in the key, not all that -march=native finds

@@ -7,6 +7,7 @@ import platform
 import shutil
 import sys
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -22,23 +23,23 @@ _LINUX_PACKAGES = {
 """By package manager: its command, the compiler's package and the package of Python's headers."""
 
 
-def missing_tools(device: torch.device) -> list[Missing]:
-    missing = [] if _find_compiler() else [_missing_compiler()]
-    if device.type == "cuda":
-        if not _find_python_header():  # Triton builds its launchers as extension modules
-            missing.append(_missing_python_headers())
-        if not _find_gpu_toolkit():
-            missing.append(_missing_gpu_toolkit())
-        if not _find_triton():
-            missing.append(_missing_triton())
-    return missing
+def missing_tools(device: torch.device, recipe: str) -> list[Missing]:
+    return [explain() for find, explain in _tools(device, recipe) if find() is None]
 
 
 def describe(device: torch.device) -> str:
-    tools = [_find_compiler()]
-    if device.type == "cuda":
-        tools += [_find_python_header(), _find_gpu_toolkit(), _find_triton()]
-    return "; ".join(map(_fingerprint, tools))
+    return "; ".join(_fingerprint(find()) for find, _ in _tools(device, "aoti"))  # it needs all that `wrapper` does
+
+
+def _tools(device: torch.device, recipe: str) -> list[tuple[Callable[[], Path | None], Callable[[], Missing]]]:
+    compiler = (_find_compiler, _missing_compiler)
+    if device.type == "cpu":
+        return [compiler]
+    # Triton builds a small extension module for the GPU's driver, in C, when it starts.
+    triton = [(_find_triton, _missing_triton), (_find_python_header, _missing_python_headers)]
+    if platform.system() != "Windows":  # triton-windows brings its own compiler
+        triton.append((_find_c_compiler, _missing_c_compiler))
+    return triton if recipe == "wrapper" else [*triton, compiler, (_find_gpu_toolkit, _missing_gpu_toolkit)]
 
 
 def _fingerprint(tool: Path | None) -> str:
@@ -60,6 +61,10 @@ def _compiler_name() -> str:
 
 def _find_compiler() -> Path | None:
     return _which(_compiler_name())
+
+
+def _find_c_compiler() -> Path | None:
+    return _which(os.environ["CC"]) if "CC" in os.environ else _which("gcc") or _which("clang")
 
 
 def _find_python_header() -> Path | None:
@@ -103,6 +108,12 @@ def _missing_compiler() -> Missing:
         return Missing("a C++ compiler (clang++)", "xcode-select --install")
     install, compiler, _ = _linux_packages()
     return Missing("a C++ compiler (g++)", f"{install} {compiler}")
+
+
+def _missing_c_compiler() -> Missing:
+    if "CC" in os.environ:
+        return Missing(f"the C compiler that CC names ({os.environ['CC']})", "set CC to a compiler's path, or unset it")
+    return Missing("a C compiler (gcc), which Triton needs", f"{_linux_packages()[0]} gcc")
 
 
 def _missing_python_headers() -> Missing:

@@ -1,4 +1,4 @@
-"""The `wrapper` recipe: Inductor's Python wrapper beside a library of its kernels."""
+"""The `wrapper` recipe: Inductor's Python wrapper beside its prebuilt kernels."""
 
 import copy
 import shutil
@@ -15,6 +15,7 @@ from .cpp import Compiler
 from .cpu.library import compile_kernels
 from .cpu.rewrites import rewrite
 from .processor import this_processor
+from .triton_build import compile_triton
 from .wrapper_load import CONSTANTS_FILE, WRAPPER_FILE, wrapper_globals
 from .wrapper_source import WrapperSource, split_module
 
@@ -45,30 +46,37 @@ def _generate(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> tuple[
 def build_wrapper(job: Build, rewrites: Collection[str]) -> Handle:
     # The copy shares the program's fake tensors, so whatever Inductor assumes of their sizes lands in its ShapeEnv.
     graph = torch.fx.GraphModule(job.program.graph_module, copy.deepcopy(job.program.graph))
+    on_cpu = job.inputs[0].device.type == "cpu"
     with Compiler() as compiler:
         job.on_stage("compile: lower")
-        tuned = compile_kernels(compiler, this_processor()) if rewrite(graph, rewrites, this_processor()) else None
-        header = compiler.prefix_header()
-        source = _write_wrapper(graph, job.folder)
+        is_rewritten = on_cpu and rewrite(graph, rewrites, this_processor())
+        tuned = compile_kernels(compiler, this_processor()) if is_rewritten else None
+        header = compiler.prefix_header() if on_cpu else None
+        source = _lower(graph, job.folder)
 
-        job.on_stage("compile: C++")
+        job.on_stage("compile: kernels")
         fused = compiler.fused_library(source.cpp, header) if source.kernels else None
+        on_gpu = [compile_triton(name, code, job.folder) for name, code in source.triton.items()]
+        python = "\n".join([*(launcher for _, launcher in on_gpu), source.python])
+        (job.folder / WRAPPER_FILE).write_text(python, encoding="utf-8")
         return {
             "kernels": source.kernels,
             "fused": fused and _copy_library(fused.result(), job.folder, "fused"),
             "tuned": tuned and _copy_library(tuned.result(), job.folder, "tuned"),
+            "binaries": [binary for binary, _ in on_gpu],
         }
 
 
-def _write_wrapper(graph: torch.fx.GraphModule, folder: Path) -> WrapperSource:
-    generated, lowering = _generate(graph, [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")])
+def _lower(graph: torch.fx.GraphModule, folder: Path) -> WrapperSource:
+    inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+    generated, lowering = _generate(graph, inputs)
+    if len(lowering.graph_input_names) != len(inputs):
+        raise ValueError("two of the graph's inputs share memory")
     if lowering.mutated_inputs:
         raise ValueError("the graph writes to one of its inputs")
-    source = split_module(generated, {*wrapper_globals(), *lowering.constants})
-    (folder / WRAPPER_FILE).write_text(source.python, encoding="utf-8")
     if lowering.constants:
         torch.save(dict(lowering.constants), folder / CONSTANTS_FILE)
-    return source
+    return split_module(generated, {*wrapper_globals(), *lowering.constants})
 
 
 def _copy_library(built: Path, folder: Path, stem: str) -> str:

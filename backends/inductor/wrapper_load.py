@@ -1,7 +1,8 @@
 """Runs Inductor's Python wrapper without Inductor: the names that its header would import are supplied here."""
 
-import importlib.util
 import math
+import types
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,11 @@ CONSTANTS_FILE = "constants.pt"
 _guards: Any = torch._C._dynamo.guards  # part of torch's C core, unlike torch._dynamo
 
 
+class _WrapperLoader(SourceFileLoader):
+    def set_data(self, *_: Any, **__: Any) -> None:
+        """Bytecode does not belong in the artifact's folder."""
+
+
 def _assert_tensor_metadata(
     tensor: torch.Tensor | None, size: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype, op: str = ""
 ) -> None:
@@ -29,6 +35,7 @@ def _assert_tensor_metadata(
 
 
 def wrapper_globals() -> dict[str, Any]:
+    """Those that are the same for every artifact."""
     return {
         "torch": torch,
         "aten": torch.ops.aten,
@@ -39,17 +46,27 @@ def wrapper_globals() -> dict[str, Any]:
         "extern_kernels": torch,  # mm, addmm, bmm and convolution go by torch's own names
         "empty_strided": torch.empty_strided,
         "empty_strided_cpu": POOL.empty_strided,
+        "empty_strided_cuda": _guards._empty_strided_cuda,
+        "get_raw_stream": getattr(torch._C, "_cuda_getCurrentRawStream", None),  # torch's CPU builds have none
         "reinterpret_tensor": _guards._reinterpret_tensor,
         "assert_tensor_metadata": _assert_tensor_metadata,
-        **{name: getattr(_guards, name) for name in dir(_guards) if name.startswith("assert_")},
+        **{name: getattr(_guards, name) for name in dir(_guards) if name.startswith(("assert_", "copy_"))},
     }
 
 
-def load_wrapper(folder: Path, handle: Handle) -> Program:
-    spec = importlib.util.spec_from_file_location("kiln_wrapper", folder / WRAPPER_FILE)
-    if spec is None or spec.loader is None:
-        raise ImportError(f"cannot import {folder / WRAPPER_FILE}")
-    module = importlib.util.module_from_spec(spec)
+def _gpu_globals(folder: Path, binaries: list[dict[str, Any]], device: torch.device) -> dict[str, Any]:
+    launcher: Any = torch._C._StaticCudaLauncher
+    functions = {}
+    with torch.cuda.device(device):
+        for binary in binaries:
+            *_, functions[binary["name"]], _registers, _spills = launcher._load_kernel(
+                str(folder / binary["file"]), binary["name"], binary["shared_bytes"], torch.cuda.current_device()
+            )
+    return {"gpu_functions": functions, "launch_on_gpu": launcher._launch_kernel}
+
+
+def load_wrapper(folder: Path, handle: Handle, device: torch.device) -> Program:
+    module = types.ModuleType("kiln_wrapper")
     names = vars(module)
     names.update(wrapper_globals())
     if handle["kernels"]:
@@ -57,9 +74,11 @@ def load_wrapper(folder: Path, handle: Handle) -> Program:
         names.update({name: library.function(name) for name in handle["kernels"]})
     if handle["tuned"]:
         names[NAMESPACE] = Kernels(folder / handle["tuned"])
+    if handle["binaries"]:
+        names.update(_gpu_globals(folder, handle["binaries"], device))
     if (folder / CONSTANTS_FILE).exists():
         names.update(torch.load(folder / CONSTANTS_FILE, weights_only=True))
-    spec.loader.exec_module(module)
+    _WrapperLoader(module.__name__, str(folder / WRAPPER_FILE)).exec_module(module)
 
     def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         return [output.contiguous() for output in module.call(inputs)]

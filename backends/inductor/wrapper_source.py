@@ -1,4 +1,4 @@
-"""Splits the module that Inductor generates into one C++ source and one Python function that imports nothing."""
+"""Splits the module that Inductor generates into its kernels and one Python function that imports nothing."""
 
 import ast
 import builtins
@@ -20,23 +20,29 @@ class WrapperSource:
     cpp: str
     """All kernels in one translation unit, since reading the headers takes longer than compiling a kernel."""
     kernels: list[str]
+    triton: dict[str, str]
+    """The source of each GPU kernel, by name."""
 
 
 def split_module(generated: str, provided_names: Collection[str]) -> WrapperSource:
     """Raises if `call` needs a global that is neither a kernel nor among `provided_names`."""
     module = ast.parse(generated)
-    kernels = {}
+    kernels, triton = {}, {}
     for statement in module.body:
         match statement:
             case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(_, "cpp_pybinding"), [types, code])):
                 kernels[name] = _entry_point(name, ast.literal_eval(types), ast.literal_eval(code))
+            case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(_, "triton"), [_, code])):
+                triton[name] = ast.literal_eval(code)
 
     call = next(node for node in ast.walk(module) if isinstance(node, ast.FunctionDef) and node.name == "call")
     call.args.args = [argument for argument in call.args.args if argument.arg != "self"]
     python = _TUNED_OP.sub(rf"{NAMESPACE}.\1(", ast.unparse(call)) + "\n"
-    if unknown := _globals_read(python) - {NAMESPACE, *kernels, *provided_names, *vars(builtins)}:
+    for name in triton:
+        python = python.replace(f"{name}.run(", f"{name}(")
+    if unknown := _globals_read(python) - {NAMESPACE, *kernels, *triton, *provided_names, *vars(builtins)}:
         raise NotImplementedError(f"Inductor's wrapper needs {', '.join(sorted(unknown))}, which Kiln does not provide")
-    return WrapperSource(python, "\n".join(kernels.values()), list(kernels))
+    return WrapperSource(python, "\n".join(kernels.values()), list(kernels), triton)
 
 
 def _globals_read(function_source: str) -> set[str]:

@@ -18,8 +18,10 @@ STORAGE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3
 
 COMPUTE_TYPES = STORAGE_TYPES[:3]
 
-_FEWEST_WINOGRAD_CHANNELS = 16
-"""With fewer, the transforms cost more than the products that they save."""
+LONGEST_STRIDE = 32
+
+_FEWEST_WINOGRAD_INPUTS = 16
+"""With fewer channels, the transforms cost more than the products that they save."""
 
 
 def _data(tensor: torch.Tensor | None) -> tuple[int, int]:
@@ -63,7 +65,7 @@ class Kernels:
         out = POOL.empty(convolved_size(image, weight, stride, padding), image.dtype)
         geometry = (*weight.shape[2:], *stride, *padding)
         suits_winograd = (
-            geometry[:4] == (3, 3, 1, 1) and max(padding) <= 1 and min(weight.shape[:2]) >= _FEWEST_WINOGRAD_CHANNELS
+            geometry[:4] == (3, 3, 1, 1) and max(padding) <= 1 and weight.shape[1] >= _FEWEST_WINOGRAD_INPUTS
         )
         name = "kiln_winograd" if suits_winograd else "kiln_convolution"
         self._run(name, out, *_layer_data(out, image, weight, bias), *image.shape, *out.shape[1:], *geometry)

@@ -1,5 +1,6 @@
 """Replaces the heavy ops of a graph with Kiln's kernels, where this processor gains by it."""
 
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.fx import GraphModule, Node
 from ...attention import attention
 from ..processor import Processor
 from . import ops
-from .calls import COMPUTE_TYPES, STORAGE_TYPES
+from .calls import COMPUTE_TYPES, LONGEST_STRIDE, STORAGE_TYPES
 
 aten = torch.ops.aten
 
@@ -59,9 +60,8 @@ def _suits(dtype: torch.dtype, processor: Processor) -> bool:
 def _linear(node: Node, processor: Processor) -> Node | None:
     arguments = _arguments(node)
     operands = _layer_operands(arguments)
-    mkl_is_at_its_best = (
-        not processor.is_amd and _value(node).dtype == torch.float32 and operands[1] is arguments["weight"]
-    )
+    is_all_float32 = {_value(operand).dtype for operand in operands if operand is not None} == {torch.float32}
+    mkl_is_at_its_best = is_all_float32 and not processor.is_amd
     if mkl_is_at_its_best or not _is_plain_layer(arguments, 2):
         return None
     return node.graph.call_function(ops.linear, operands)
@@ -73,8 +73,9 @@ def _per_axis(values: list[int]) -> list[int]:
 
 def _convolution(node: Node, processor: Processor) -> Node | None:
     arguments = _arguments(node)
-    is_dense = arguments["groups"] == 1 and set(arguments["dilation"]) == {1}
-    if not is_dense or _value(node).ndim != 4 or not _is_plain_layer(arguments, 4):
+    if arguments["groups"] != 1 or set(arguments["dilation"]) != {1} or max(arguments["stride"]) > LONGEST_STRIDE:
+        return None
+    if _value(node).ndim != 4 or not _is_plain_layer(arguments, 4):
         return None
     geometry = _per_axis(arguments["stride"]), _per_axis(arguments["padding"])
     result = node.graph.call_function(ops.convolution, (*_layer_operands(arguments), *geometry))
@@ -94,10 +95,23 @@ def _attention(node: Node, processor: Processor) -> Node | None:
     return node.graph.call_function(ops.attention, (*(arguments[name] for name in "qkv"), scale, arguments["upcast"]))
 
 
+def _gelu(node: Node, processor: Processor) -> Node | None:
+    """0.5·x·(1 + tanh u) is x·sigmoid 2u, and the vector exponential is several times faster than tanh."""
+    arguments = _arguments(node)
+    if arguments["approximate"] != "tanh":
+        return None
+    call, slope = node.graph.call_function, 2 * math.sqrt(2 / math.pi)
+    x = call(aten.to.dtype, (arguments["self"], torch.float32))
+    cubic_term = call(aten.mul.Tensor, (call(aten.mul.Tensor, (x, x)), slope * 0.044715))
+    twice_u = call(aten.mul.Tensor, (x, call(aten.add.Tensor, (cubic_term, slope))))
+    return call(aten.to.dtype, (call(aten.mul.Tensor, (x, call(aten.sigmoid.default, (twice_u,)))), _value(node).dtype))
+
+
 _REWRITES: dict[str, tuple[torch._ops.OpOverload, Callable[[Node, Processor], Node | None]]] = {
     "linear": (aten.linear.default, _linear),
     "convolution": (aten.conv2d.default, _convolution),
     "attention": (attention, _attention),
+    "gelu": (aten.gelu.default, _gelu),
 }
 
 _READERS = (aten.linear.default, aten.conv2d.default)
@@ -105,7 +119,6 @@ _READERS = (aten.linear.default, aten.conv2d.default)
 
 def rewrite(module: GraphModule, names: Collection[str], processor: Processor) -> bool:
     """Changes `module` in place, and tells whether it now calls any of Kiln's kernels."""
-    changed = False
     for name in names if processor.is_x86 else ():
         target, replace = _REWRITES[name]
         for node in module.graph.find_nodes(op="call_function", target=target):
@@ -115,6 +128,5 @@ def rewrite(module: GraphModule, names: Collection[str], processor: Processor) -
                 replacement.meta["val"] = _value(node)
                 node.replace_all_uses_with(replacement)
                 module.graph.erase_node(node)
-                changed = True
     module.recompile()
-    return changed
+    return any(node.target in (ops.linear, ops.convolution, ops.attention) for node in module.graph.nodes)

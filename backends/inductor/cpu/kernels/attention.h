@@ -34,10 +34,12 @@ struct PackedHead {
 };
 
 INLINE Data token_of(const Heads& tensor, const Attention& p, Index head, Index token) {
-  return tensor.data + head / p.heads * tensor.batch_step + head % p.heads * tensor.head_step + token * tensor.token_step;
+  return tensor.data + head / p.heads * tensor.batch_step + head % p.heads * tensor.head_step +
+         token * tensor.token_step;
 }
 
-NOINLINE void pack_keys(float* to, const Attention& p, const PackedHead& layout, Index head, Index first, float* second) {
+NOINLINE void pack_keys(float* to, const Attention& p, const PackedHead& layout, Index head, Index first,
+                        float* second) {
   const Data keys = token_of(p.k, p, head, 0), values = token_of(p.v, p, head, 0);
   const Index end = smaller(first + KEY_BLOCK, p.keys);
   for (Index key = first; key < end; key++) {
@@ -49,8 +51,10 @@ NOINLINE void pack_keys(float* to, const Attention& p, const PackedHead& layout,
     float* row = to + layout.values_start + words_in(key, layout.pairs) * layout.value_step;
     read_floats(row, values + key * p.v.token_step, p.value_width);
     if (!layout.pairs) continue;
-    if (++key < end) read_floats(second, values + key * p.v.token_step, p.value_width);
-    else clear(second, layout.value_step);
+    if (++key < end)
+      read_floats(second, values + key * p.v.token_step, p.value_width);
+    else
+      clear(second, layout.value_step);
     join_rows(row, row, second, layout.value_step);
   }
 }
@@ -70,8 +74,7 @@ NOINLINE void weigh(float* scores, Index keys, Softmax& softmax, float* sums, In
     softmax.peak[i] = peak[i];
     total[i] = splat(0);
   }
-  for (Index key = 0; key < keys; key++, scores += PANEL)
-    UNROLL for (int i = 0; i < PANEL_VECTORS; i++) {
+  for (Index key = 0; key < keys; key++, scores += PANEL) UNROLL for (int i = 0; i < PANEL_VECTORS; i++) {
       const Vector weight = power_of_two((load(scores + i * LANES) - peak[i]) * splat(scale));
       total[i] = total[i] + weight;
       store(scores + i * LANES, weight);
@@ -81,7 +84,8 @@ NOINLINE void weigh(float* scores, Index keys, Softmax& softmax, float* sums, In
     UNROLL for (int i = 0; i < PANEL_VECTORS; i++) store(sums + i * LANES, load(sums + i * LANES) * decay[i]);
 }
 
-NOINLINE void attend(const float* packed, const Attention& p, const PackedHead& layout, Index head, Index query, float* workspace) {
+NOINLINE void attend(const float* packed, const Attention& p, const PackedHead& layout, Index head, Index query,
+                     float* workspace) {
   alignas(64) float scores[KEY_BLOCK * PANEL], totals[PANEL];
   float *queries = workspace, *sums = queries + layout.key_step * PANEL, *rows = sums + layout.value_step * PANEL;
   const Index count = smaller(PANEL, p.queries - query);
@@ -93,11 +97,13 @@ NOINLINE void attend(const float* packed, const Attention& p, const PackedHead& 
 
   for (Index first = 0; first < p.keys; first += KEY_BLOCK) {
     const Index keys = smaller(KEY_BLOCK, p.keys - first), depth = words_in(keys, layout.pairs);
-    multiply(scores, {packed + first * layout.key_step, layout.key_step, 1, 0}, keys, queries, layout.words, false, layout.pairs);
+    multiply(scores, {packed + first * layout.key_step, layout.key_step, 1, 0}, keys, queries, layout.words, false,
+             layout.pairs);
     weigh(scores, keys, softmax, sums, p.value_width, scale_in_base_two);
     if (layout.pairs) {
       if (keys % 2) clear(scores + keys * PANEL, PANEL);
-      for (Index i = 0; i < depth; i++) join_rows(scores + i * PANEL, scores + 2 * i * PANEL, scores + (2 * i + 1) * PANEL, PANEL);
+      for (Index i = 0; i < depth; i++)
+        join_rows(scores + i * PANEL, scores + 2 * i * PANEL, scores + (2 * i + 1) * PANEL, PANEL);
     }
     const float* values = packed + layout.values_start + words_in(first, layout.pairs) * layout.value_step;
     multiply(sums, {values, 1, layout.value_step, 0}, p.value_width, scores, depth, true, layout.pairs);
@@ -105,7 +111,8 @@ NOINLINE void attend(const float* packed, const Attention& p, const PackedHead& 
 
   for (Index i = 0; i < PANEL_VECTORS; i++) store(totals + i * LANES, splat(1) / softmax.total[i]);
   for (Index lane = 0; lane < count; lane += LANES) {
-    for (Index i = 0; i < layout.value_step; i += LANES) transpose(rows + i, layout.value_step, sums + i * PANEL + lane, PANEL);
+    for (Index i = 0; i < layout.value_step; i += LANES)
+      transpose(rows + i, layout.value_step, sums + i * PANEL + lane, PANEL);
     for (Index token = lane; token < smaller(lane + LANES, count); token++) {
       float* row = rows + (token - lane) * layout.value_step;
       for (Index i = 0; i < layout.value_step; i += LANES) store(row + i, load(row + i) * splat(totals[token]));
@@ -117,7 +124,8 @@ NOINLINE void attend(const float* packed, const Attention& p, const PackedHead& 
 
 KERNEL kiln_attention(const Attention& p, float* workspace, Index threads) {
   const PackedHead layout(p);
-  const Index heads = p.batch * p.heads, key_blocks = divide_up(p.keys, KEY_BLOCK), panels = divide_up(p.queries, PANEL);
+  const Index heads = p.batch * p.heads, key_blocks = divide_up(p.keys, KEY_BLOCK),
+              panels = divide_up(p.queries, PANEL);
   const Index at_once = smaller(heads, divide_up(32 * threads, panels));
   const Index per_thread = layout.key_step * PANEL + layout.value_step * (PANEL + LANES);
   if (workspace) {

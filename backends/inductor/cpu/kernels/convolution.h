@@ -2,6 +2,8 @@
 #pragma once
 #include "product.h"
 
+constexpr Index LONGEST_STRIDE = 32;  // as in calls.py
+
 struct Convolution {
   Data out, input, weight, bias;
   Index batch, inputs, height, width, outputs, out_height, out_width;
@@ -18,19 +20,24 @@ NOINLINE void read_patches(float* to, const Convolution& p, Index item, Index ta
     return read_floats(to, plane + pixel, count);
   }
   const Index dy = tap % area / p.kernel_width - p.padding_y, dx = tap % p.kernel_width - p.padding_x;
-  constexpr Index RUN = 256;
-  float run[RUN];
-  while (count > 0) {
-    const Index y = pixel / p.out_width * p.stride_y + dy, column = pixel % p.out_width, x = column * p.stride_x + dx;
-    const Index taken = smaller(smaller(count, p.out_width - column), divide_up(RUN, p.stride_x));
-    const Index first = larger(x, 0), end = y < 0 || y >= p.height ? first : smaller(x + (taken - 1) * p.stride_x + 1, p.width);
-    if (end > first) read_floats(run, plane + y * p.width + first, end - first);
-    for (Index i = 0, at = x; i < taken; i++, at += p.stride_x) to[i] = at >= first && at < end ? run[at - first] : 0;
-    to += taken, pixel += taken, count -= taken;
+  const Index stride = p.stride_x;
+  float run[PANEL * LONGEST_STRIDE + LANES];
+  for (Index row = pixel / p.out_width, column = pixel % p.out_width; count > 0; column = 0, row++) {
+    const Index y = row * p.stride_y + dy, x = column * stride + dx, taken = smaller(count, p.out_width - column);
+    const Index span = (taken - 1) * stride + 1, first = larger(x, 0), end = smaller(x + span, p.width);
+    const bool is_inside = y >= 0 && y < p.height && end > first;
+    if (!is_inside || end - first < span) clear(run, span);
+    if (is_inside) read_floats(run + first - x, plane + y * p.width + first, end - first);
+    if (stride == 1)
+      memcpy(to, run, taken * sizeof(float));
+    else
+      for (Index i = 0; i < taken; i++) to[i] = run[i * stride];
+    to += taken, count -= taken;
   }
 }
 
-static void pack_patches(float* panel, const void* right, Index item, Index pixel, Index pixels, Index start, Index count, bool pairs) {
+static void pack_patches(float* panel, const void* right, Index item, Index pixel, Index pixels, Index start,
+                         Index count, bool pairs) {
   const Convolution& p = *static_cast<const Convolution*>(right);
   for (Index tap = start, end = start + count; tap < end; tap++, panel += PANEL) {
     read_patches(panel, p, item, tap, pixel, pixels);
@@ -44,5 +51,6 @@ static void pack_patches(float* panel, const void* right, Index item, Index pixe
 KERNEL kiln_convolution(const Convolution& p, float* workspace, Index threads) {
   const Index pixels = p.out_height * p.out_width, taps = p.inputs * p.kernel_height * p.kernel_width;
   const bool pairs = works_in_pairs(p.input.type);
-  return multiply_blocks({p.out, p.weight, p.bias, {}, p.batch, p.outputs, pixels, taps, pairs, pack_patches, &p}, workspace, threads);
+  return multiply_blocks({p.out, p.weight, p.bias, {}, p.batch, p.outputs, pixels, taps, pairs, pack_patches, &p},
+                         workspace, threads);
 }

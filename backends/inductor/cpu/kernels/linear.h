@@ -7,7 +7,8 @@ struct Linear {
   Index rows, outputs, inputs;
 };
 
-static void pack_weight(float* panel, const void* right, Index, Index column, Index columns, Index start, Index count, bool pairs) {
+static void pack_weight(float* panel, const void* right, Index, Index column, Index columns, Index start, Index count,
+                        bool pairs) {
   const Linear& p = *static_cast<const Linear*>(right);
   pack_transposed(panel, p.weight + column * p.inputs + start, p.inputs, columns, count, pairs);
 }
@@ -45,5 +46,6 @@ NOINLINE Index linear_of_few_rows(const Linear& p, float* workspace, Index threa
 KERNEL kiln_linear(const Linear& p, float* workspace, Index threads) {
   if (p.rows <= FEW_ROWS) return linear_of_few_rows(p, workspace, threads);
   const bool pairs = works_in_pairs(p.input.type);
-  return multiply_blocks({p.out, p.input, {}, p.bias, 1, p.rows, p.outputs, p.inputs, pairs, pack_weight, &p}, workspace, threads);
+  return multiply_blocks({p.out, p.input, {}, p.bias, 1, p.rows, p.outputs, p.inputs, pairs, pack_weight, &p},
+                         workspace, threads);
 }

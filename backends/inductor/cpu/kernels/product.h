@@ -11,7 +11,8 @@ struct Product {
   Index batch, rows, columns, depth;
   bool pairs;
   // Packs `columns` columns of the right side from `column` on, over `count` steps of depth from `start` on.
-  void (*pack)(float* panel, const void* right, Index item, Index column, Index columns, Index start, Index count, bool pairs);
+  void (*pack)(float* panel, const void* right, Index item, Index column, Index columns, Index start, Index count,
+               bool pairs);
   const void* right;
 };
 
@@ -19,7 +20,8 @@ struct Block {
   Index item, row, rows, column, columns;
 };
 
-INLINE void write_tile(const Product& p, Index item, float* sums, Index row, Index rows, Index column, const float* bias) {
+INLINE void write_tile(const Product& p, Index item, float* sums, Index row, Index rows, Index column,
+                       const float* bias) {
   alignas(64) float row_bias[LANES];
   read_optional(row_bias, p.row_bias, row, rows);
   for (Index r = 0; r < rows; r++, sums += PANEL) {
@@ -59,9 +61,11 @@ NOINLINE void multiply_block(const Product& p, const Block& block, float* worksp
       }
       for (Index i = 0; i < panels; i++) {
         const Data out = p.out + (block.item * p.rows + row) * p.columns + block.column + i * PANEL;
-        if (start + count == p.depth) for (Index r = 0; r < rows; r++) prefetch_run(out + r * p.columns, PANEL);
+        if (start + count == p.depth)
+          for (Index r = 0; r < rows; r++) prefetch_run(out + r * p.columns, PANEL);
         multiply(sums, left, rows, packed + i * panel_size, words, start > 0, p.pairs);
-        if (start + count == p.depth) write_tile(p, block.item, sums, row, rows, block.column + i * PANEL, bias + i * PANEL);
+        if (start + count == p.depth)
+          write_tile(p, block.item, sums, row, rows, block.column + i * PANEL, bias + i * PANEL);
         if (step < p.depth) sums += TILE_ROWS * PANEL;
       }
     }

@@ -32,8 +32,10 @@ INLINE Vector load(Data from) {
 }
 
 INLINE void store(Data to, Vector value) {
-  if (to.type == FLOAT32) store(reinterpret_cast<float*>(to.bytes), value);
-  else store_halves(to.bytes, to.type == BFLOAT16 ? to_bfloat16(value) : to_float16(value));
+  if (to.type == FLOAT32)
+    store(reinterpret_cast<float*>(to.bytes), value);
+  else
+    store_halves(to.bytes, to.type == BFLOAT16 ? to_bfloat16(value) : to_float16(value));
 }
 
 // Writes whole vectors: the last one ends in zeros.
@@ -62,6 +64,8 @@ INLINE void clear(float* to, Index count) { memset(to, 0, count * sizeof(float))
 
 // Zero for an absent tensor.
 INLINE void read_optional(float* to, Data from, Index start, Index count) {
-  if (from.bytes) read_floats(to, from + start, count);
-  else clear(to, round_up(count, LANES));
+  if (from.bytes)
+    read_floats(to, from + start, count);
+  else
+    clear(to, round_up(count, LANES));
 }

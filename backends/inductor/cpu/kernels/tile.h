@@ -10,6 +10,8 @@
 #define KERNEL extern "C" __attribute__((visibility("default"))) Index
 #endif
 
+constexpr Index CACHE_LINE_WORDS = 16;
+
 // A tile of sums fills three quarters of the vector registers.
 constexpr int TILE_ROWS = 6, PANEL_VECTORS = LANES / 4, PANEL = PANEL_VECTORS * LANES;
 
@@ -34,15 +36,20 @@ NOINLINE void multiply_tile(float* sums, const Left& left, const float* panel, I
   Vector tile[ROWS][PANEL_VECTORS];
   const float* words = left.words;
   const Index row_step = left.row_step, depth_step = left.depth_step;
-  UNROLL for (int row = 0; row < ROWS; row++)
+  UNROLL for (int row = 0; row < ROWS; row++) {
     UNROLL for (int i = 0; i < PANEL_VECTORS; i++) tile[row][i] = splat(0);
-  const Index run = left.ahead ? 16 : depth;
+  }
+  const Index run = left.ahead ? CACHE_LINE_WORDS : depth;
   for (Index done = 0; done < depth; done += run) {
     if (left.ahead) {
       const float* next_sums = sums + ROWS * PANEL + (done % PANEL) * ROWS;
-      UNROLL for (int row = 0; row < ROWS; row++) prefetch(words + left.ahead + row * row_step), prefetch(next_sums + 16 * row);
+      UNROLL for (int row = 0; row < ROWS; row++) {
+        prefetch(words + left.ahead + row * row_step);
+        prefetch(next_sums + CACHE_LINE_WORDS * row);
+      }
     }
-    for (const float* end = panel + smaller(run, depth - done) * PANEL; panel < end; panel += PANEL, words += depth_step) {
+    for (const float* end = panel + smaller(run, depth - done) * PANEL; panel < end;
+         panel += PANEL, words += depth_step) {
       Vector right[PANEL_VECTORS];
       UNROLL for (int i = 0; i < PANEL_VECTORS; i++) right[i] = load(panel + i * LANES);
       UNROLL for (int row = 0; row < ROWS; row++) {
@@ -56,11 +63,12 @@ NOINLINE void multiply_tile(float* sums, const Left& left, const float* panel, I
       }
     }
   }
-  UNROLL for (int row = 0; row < ROWS; row++)
+  UNROLL for (int row = 0; row < ROWS; row++) {
     UNROLL for (int i = 0; i < PANEL_VECTORS; i++) {
       float* sum = sums + row * PANEL + i * LANES;
       store(sum, accumulate ? tile[row][i] + load(sum) : tile[row][i]);
     }
+  }
 }
 
 template <bool PAIRS>
@@ -77,7 +85,8 @@ INLINE void multiply_tiles(float* sums, Left left, Index rows, const float* pane
 }
 
 // sums[rows][PANEL] = left[rows][depth] * panel[depth][PANEL], or with `accumulate` +=.
-NOINLINE void multiply(float* sums, Left left, Index rows, const float* panel, Index depth, bool accumulate, bool pairs) {
+NOINLINE void multiply(float* sums, Left left, Index rows, const float* panel, Index depth, bool accumulate,
+                       bool pairs) {
 #ifdef KILN_BF16
   if (pairs) return multiply_tiles<true>(sums, left, rows, panel, depth, accumulate);
 #endif
@@ -117,11 +126,14 @@ NOINLINE void pack_transposed(float* panel, Data matrix, Index row_step, Index r
       for (Index row = first; row < first + LANES; row++) {
         float* to = staged + (row - first) * STAGED_STEP;
         if (row + ROWS_AHEAD < rows) prefetch_run(matrix + (row + ROWS_AHEAD) * row_step + done, taken);
-        if (row < rows) read_words(to, matrix + row * row_step + done, taken, pairs);
-        else clear(to, round_up(words, LANES));
+        if (row < rows)
+          read_words(to, matrix + row * row_step + done, taken, pairs);
+        else
+          clear(to, round_up(words, LANES));
       }
       float* columns = panel + words_in(done, pairs) * PANEL + first;
-      for (Index word = 0; word < words; word += LANES) transpose(columns + word * PANEL, PANEL, staged + word, STAGED_STEP);
+      for (Index word = 0; word < words; word += LANES)
+        transpose(columns + word * PANEL, PANEL, staged + word, STAGED_STEP);
     }
   }
 }

@@ -55,9 +55,8 @@ INLINE Vector operator*(Vector a, Vector b) { return {OP(mul_ps)(a.lanes, b.lane
 INLINE Vector operator/(Vector a, Vector b) { return {OP(div_ps)(a.lanes, b.lanes)}; }
 INLINE Vector multiply_add(Vector a, Vector b, Vector c) { return {OP(fmadd_ps)(a.lanes, b.lanes, c.lanes)}; }
 INLINE Vector multiply_add(float a, Vector b, Vector c) { return multiply_add(splat(a), b, c); }
-// Both give `b` where it is NaN.
+// Gives `b` where it is NaN.
 INLINE Vector maximum(Vector a, Vector b) { return {OP(max_ps)(a.lanes, b.lanes)}; }
-INLINE Vector minimum(Vector a, Vector b) { return {OP(min_ps)(a.lanes, b.lanes)}; }
 INLINE void prefetch(const void* address) { _mm_prefetch(static_cast<const char*>(address), _MM_HINT_T1); }
 
 INLINE float sum_of_lanes(Vector value) {
@@ -98,7 +97,7 @@ INLINE Vector load_float8_e5m2(const void* from) { return from_float16(load_into
 // With its exponent widened by one bit, e4m3 is a float16 that is 256 times too small.
 INLINE Vector load_float8_e4m3(const void* from) {
   const Halves extended = HALF_OP(srai_epi16)(load_into_high_bytes(from), 1), top = HALF_OP(set1_epi16)(0x3f80);
-  const Halves is_nan = HALF_OP(cmpeq_epi16)(HALF_BITS(and)(extended, top), top);
+  const Halves is_nan = HALF_OP(cmpeq_epi16)(HALF_BITS (and)(extended, top), top);
   return from_float16(HALF_BITS(or)(HALF_BITS(andnot)(HALF_OP(set1_epi16)(0x4000), extended), is_nan)) * splat(256);
 }
 
@@ -116,8 +115,10 @@ INLINE Halves to_bfloat16(Vector value) { return same_bits<Halves>(_mm512_cvtnep
 // Each lane holds two bfloat16 numbers.
 INLINE Vector to_pairs(Vector first, Vector second) {
   const Integers steps = _mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0);
-  const Integers order = _mm512_add_epi32(_mm512_mullo_epi32(steps, _mm512_set1_epi32(0x10001)), _mm512_set1_epi32(16 << 16));
-  return from_bits(_mm512_permutexvar_epi16(order, same_bits<Integers>(_mm512_cvtne2ps_pbh(second.lanes, first.lanes))));
+  const Integers order =
+      _mm512_add_epi32(_mm512_mullo_epi32(steps, _mm512_set1_epi32(0x10001)), _mm512_set1_epi32(16 << 16));
+  return from_bits(
+      _mm512_permutexvar_epi16(order, same_bits<Integers>(_mm512_cvtne2ps_pbh(second.lanes, first.lanes))));
 }
 
 INLINE Vector multiply_add_pairs(Vector a, Vector b, Vector c) {
@@ -128,7 +129,7 @@ INLINE Vector multiply_add_pairs(Vector a, Vector b, Vector c) {
 
 INLINE Halves to_bfloat16(Vector value) {
   const Integers bits = BITS(castps)(value.lanes), one = OP(set1_epi32)(1);
-  const Integers tie_to_even = OP(add_epi32)(BITS(and)(OP(srli_epi32)(bits, 16), one), OP(set1_epi32)(0x7fff));
+  const Integers tie_to_even = OP(add_epi32)(BITS (and)(OP(srli_epi32)(bits, 16), one), OP(set1_epi32)(0x7fff));
   const Integers rounded = OP(srli_epi32)(OP(add_epi32)(bits, tie_to_even), 16), nan = OP(set1_epi32)(0x7fc0);
 #ifdef KILN_AVX512
   const __mmask16 is_nan = _mm512_cmp_ps_mask(value.lanes, value.lanes, _CMP_UNORD_Q);

@@ -81,20 +81,23 @@ NOINLINE void transform_strip(float* to, Index plane, const Convolution& p, cons
     for (Index i = 0; i < width; i += LANES) transpose(pixels[row][i], LANES, rows[0] + i, STRIP_WIDTH);
   }
   for (Index patch = 0; patch < strip.patches; patch++, to += CHANNEL_BLOCK) {
-    for (Index i = 0; i < 6; i++) transform_input(half_done[0][i], 6 * LANES, pixels[0][4 * patch + i], STRIP_WIDTH * LANES);
+    for (Index i = 0; i < 6; i++)
+      transform_input(half_done[0][i], 6 * LANES, pixels[0][4 * patch + i], STRIP_WIDTH * LANES);
     for (Index i = 0; i < 6; i++) transform_input(to + 6 * i * plane, plane, half_done[i][0], LANES);
   }
 }
 
 // Writes to[point][channel][PANEL] for one row of six points, which is as much as stays in the L2 cache.
 NOINLINE void transform_filters(float* to, Index plane, const float* packed, Index channels, Index row) {
-  const Vector top = splat(FILTER_MATRIX[row][0]), middle = splat(FILTER_MATRIX[row][1]), bottom = splat(FILTER_MATRIX[row][2]);
+  const Vector top = splat(FILTER_MATRIX[row][0]), middle = splat(FILTER_MATRIX[row][1]),
+               bottom = splat(FILTER_MATRIX[row][2]);
   for (Index channel = 0; channel < channels; channel++, packed += 9 * PANEL, to += PANEL) {
     UNROLL for (int lane = 0; lane < PANEL; lane += LANES) {
       Vector g[3];
       UNROLL for (int i = 0; i < 3; i++) {
         const float* column = packed + i * PANEL + lane;
-        g[i] = multiply_add(top, load(column), multiply_add(middle, load(column + 3 * PANEL), bottom * load(column + 6 * PANEL)));
+        g[i] = multiply_add(top, load(column),
+                            multiply_add(middle, load(column + 3 * PANEL), bottom * load(column + 6 * PANEL)));
       }
       transform_filter(to + lane, plane, g[0], g[1], g[2]);
     }
@@ -145,7 +148,8 @@ NOINLINE void transform_chunk(float* to, const Convolution& p, const Chunks& chu
 }
 
 // One panel of output channels for one chunk.
-NOINLINE void convolve_chunk(const float* inputs, const Convolution& p, const Chunks& chunks, Index first, Index output, float* workspace) {
+NOINLINE void convolve_chunk(const float* inputs, const Convolution& p, const Chunks& chunks, Index first, Index output,
+                             float* workspace) {
   float *sums = workspace, *filters = sums + POINTS * chunks.sum_plane, *packed = filters + 6 * chunks.filter_plane;
   const Index end = smaller(first + chunks.size, chunks.patches), outputs = smaller(PANEL, p.outputs - output);
   for (Index channel = 0; channel < p.inputs; channel += CHANNEL_BLOCK) {
@@ -154,10 +158,12 @@ NOINLINE void convolve_chunk(const float* inputs, const Convolution& p, const Ch
     pack_transposed(packed, weight, p.inputs * 9, outputs, channels * 9, false);
     const Index next_count = 9 * smaller(CHANNEL_BLOCK, p.inputs - channel - channels);
     for (Index point = 0; point < POINTS; point++, inputs += chunks.input_plane) {
-      for (Index row = point; row < outputs; row += POINTS) prefetch_run(weight + (row * p.inputs + channels) * 9, next_count);
+      for (Index row = point; row < outputs; row += POINTS)
+        prefetch_run(weight + (row * p.inputs + channels) * 9, next_count);
       if (point % 6 == 0) transform_filters(filters, chunks.filter_plane, packed, channels, point / 6);
       const Left left = {inputs, CHANNEL_BLOCK, 1, 4 * TILE_ROWS * CHANNEL_BLOCK};
-      multiply(sums + point * chunks.sum_plane, left, end - first, filters + point % 6 * chunks.filter_plane, channels, channel > 0, false);
+      multiply(sums + point * chunks.sum_plane, left, end - first, filters + point % 6 * chunks.filter_plane, channels,
+               channel > 0, false);
     }
   }
   for (Index lane = 0; lane < outputs; lane += LANES) {
@@ -182,12 +188,14 @@ KERNEL kiln_winograd(const Convolution& p, float* workspace, Index threads) {
 #pragma omp for
       for (Index task = 0; task < taken * vectors; task++) {
         const Index chunk = task / vectors;
-        transform_chunk(workspace + chunk * chunks.input_floats, p, chunks, (first + chunk) * chunks.size, task % vectors * LANES);
+        transform_chunk(workspace + chunk * chunks.input_floats, p, chunks, (first + chunk) * chunks.size,
+                        task % vectors * LANES);
       }
 #pragma omp for schedule(dynamic)
       for (Index task = 0; task < taken * panels; task++) {
         const Index chunk = task / panels;
-        convolve_chunk(workspace + chunk * chunks.input_floats, p, chunks, (first + chunk) * chunks.size, task % panels * PANEL, own);
+        convolve_chunk(workspace + chunk * chunks.input_floats, p, chunks, (first + chunk) * chunks.size,
+                       task % panels * PANEL, own);
       }
     }
   }

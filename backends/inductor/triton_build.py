@@ -1,0 +1,42 @@
+"""Compiles Inductor's Triton kernels into binaries that torch's static launcher runs without Triton."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor import config
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.runtime.triton_heuristics import GridExpr
+
+
+def compile_triton(name: str, source: str, folder: Path) -> tuple[dict[str, Any], str]:
+    """Writes the binary. Returns its entry in the handle, and the source of a function `name` that launches it."""
+    autotuner = getattr(PyCodeCache.load(source), name)
+    if not autotuner.compile_results:
+        autotuner.configs = autotuner.configs[:1]  # the choice of Inductor's heuristics; timing others would vary bits
+        with config.patch(use_static_triton_launcher=True, strict_static_triton_launcher=True):
+            autotuner.precompile(warm_cache_only=True)
+    compiled = autotuner.compile_results[0]
+    # A kernel's name can be longer than Windows allows in a path.
+    file = f"kernel_{name.rpartition('_')[2]}.{'hsaco' if torch.version.hip else 'cubin'}"
+    (folder / file).write_bytes(compiled.kernel.cubin_raw)
+    return {"name": name, "file": file, "shared_bytes": compiled.kernel.shared}, _launcher(name, compiled)
+
+
+def _launcher(name: str, compiled: Any) -> str:
+    kernel = compiled.kernel
+    _, parameters, absent = compiled._get_arg_lists(kernel.arg_names, kernel.declared_constexprs)
+    passed = [
+        argument
+        for index, argument in enumerate(kernel.arg_names)
+        if index not in kernel.full_constexprs and argument not in absent
+    ]
+    # Triton appends pointers to scratch memory, which these kernels do not use.
+    scratch = 2 if torch.version.hip else kernel.has_global_scratch + kernel.has_profile_scratch
+    grid = GridExpr.from_meta(compiled.inductor_meta, compiled.config)
+    launch = (
+        f"gpu_functions[{name!r}], {grid.x_grid}, {grid.y_grid}, {grid.z_grid}, {kernel.num_warps}, {kernel.shared}, "
+        f"{kernel.arg_tys + 'O' * scratch!r}, ({', '.join(passed + ['None'] * scratch)},), stream"
+    )
+    body = [*grid.prefix, f"launch_on_gpu({launch})"]
+    return f"def {name}({', '.join(parameters)}, stream):\n" + "".join(f"    {line}\n" for line in body)
