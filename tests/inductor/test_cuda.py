@@ -1,0 +1,109 @@
+"""The CUDA `wrapper` recipe without a GPU: real lowering and cubins for a pretended card, and recorded launches."""
+
+import contextlib
+import re
+import subprocess
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from torch._dynamo.device_interface import CudaInterface
+from torch._inductor import cpp_builder
+from torch._inductor.runtime import triton_helpers
+from torch._subclasses import FakeTensorMode
+
+from inductor.programs import BACKEND, BLOCK_DYNAMIC, block, block_inputs, build, export, shape_env
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="this torch has no CUDA support")
+
+CUDA = torch.device("cuda", 0)
+CARD = types.SimpleNamespace(
+    name="pretended",
+    major=8,
+    minor=6,
+    multi_processor_count=82,
+    regs_per_multiprocessor=65536,
+    max_threads_per_multi_processor=1536,
+    max_threads_per_block=1024,
+    warp_size=32,
+)
+PARAMETER_BYTES = {"O": 8, "l": 8, "i": 4}
+
+
+class Launcher:
+    """Stands in for torch's static launcher, and checks each launch against the parameters that its cubin declares."""
+
+    def __init__(self):
+        self.blocks = {}
+
+    def _load_kernel(self, file, name, shared_bytes, device):
+        dump = subprocess.run([triton.knobs.nvidia.cuobjdump.path, "-elf", file], capture_output=True, text=True).stdout
+        assert f".text.{name}" in dump
+        sizes = re.findall(r"Ordinal\s*:\s*(\w+)\s+Offset\s*:\s*\w+\s+Size\s*:\s*(\w+)", dump)
+        return None, (name, [size for _, size in sorted((int(a, 16), int(b, 16)) for a, b in sizes)]), 0, 0
+
+    def _launch_kernel(self, function, x, y, z, warps, shared_bytes, kinds, arguments, stream):
+        name, parameter_bytes = function
+        assert [PARAMETER_BYTES[kind] for kind in kinds] == parameter_bytes
+        for kind, argument in zip(kinds, arguments, strict=True):
+            assert isinstance(argument, torch.Tensor | None if kind == "O" else int)
+        assert stream == "current stream"
+        self.blocks[name] = x * y * z
+
+
+@pytest.fixture
+def launcher(monkeypatch):
+    def no_compiler():
+        raise AssertionError("this recipe must not need a C++ compiler")
+
+    monkeypatch.setattr(cpp_builder, "get_cpp_compiler", no_compiler)
+    for owner in (torch.cuda, CudaInterface, CudaInterface.Worker):
+        monkeypatch.setattr(owner, "get_device_properties", lambda *_: CARD)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (CARD.major, CARD.minor))
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr("torch._inductor.scheduler.has_triton", lambda: True)
+    monkeypatch.setattr("torch.utils._triton.triton_hash_with_backend", lambda: "PRETENDED")
+    monkeypatch.setattr(torch._C, "_StaticCudaLauncher", launcher := Launcher())
+    with triton_helpers.skip_gpu_driver_setup():
+        yield launcher
+
+
+def run_on_host_memory(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "_DeviceGuard", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: "current stream")
+    monkeypatch.setattr(
+        torch._C._dynamo.guards,
+        "_empty_strided_cuda",
+        lambda size, stride, dtype: torch.empty_strided(size, stride, dtype=dtype).zero_(),
+    )
+
+
+def test_kernels_become_cubins_that_the_wrapper_launches(launcher, tmp_path, monkeypatch, comfyui):
+    real = block_inputs()
+    with FakeTensorMode():
+        inputs = [torch.empty(tensor.shape, dtype=tensor.dtype, device=CUDA) for tensor in real]
+    program = export(block, inputs, BLOCK_DYNAMIC)
+    handle = build(program, inputs, "wrapper", tmp_path)
+
+    assert {path.suffix for path in tmp_path.iterdir()} == {".py", ".cubin"}
+    assert "torch.ops.kiln.attention" in Path(tmp_path, "wrapper.py").read_text()
+    assert any(str(2**31 - 1) in str(guard.expr) for guard in shape_env(program).guards), "32-bit indices are assumed"
+
+    run_on_host_memory(monkeypatch)
+    run = BACKEND.load(tmp_path, handle, CUDA)
+    run(real)
+    small = dict(launcher.blocks)
+    large = block_inputs(4, 40, 30, 77)
+    assert [result.shape for result in run(list(large))] == [result.shape for result in block(*large)]
+    assert set(small) == {binary["name"] for binary in handle["binaries"]}
+    assert sum(launcher.blocks.values()) > sum(small.values()) > 0
+
+
+def test_the_key_names_the_card_and_its_index(launcher):
+    first, second = (BACKEND.key_parts(torch.device("cuda", index)) for index in (0, 1))
+    assert first["gpu"] == "sm_86"
+    assert first != second

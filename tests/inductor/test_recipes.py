@@ -1,0 +1,136 @@
+"""Whole builds on the CPU, with the real compiler."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+from torch._inductor.exc import CppCompileError
+from torch.nn import functional
+
+from comfyui_kiln.backends import UnsupportedError
+from comfyui_kiln.backends.inductor.cpp import Compiler
+from comfyui_kiln.backends.inductor.flags import REWRITES
+from comfyui_kiln.backends.inductor.processor import this_processor
+from inductor.programs import BACKEND, BLOCK_DYNAMIC, CPU, block, block_inputs, build, error, export, weight
+from support.pack import PACK_ROOT
+
+
+class Artifact(NamedTuple):
+    folder: Path
+    handle: dict
+
+    def load(self):
+        return BACKEND.load(self.folder, self.handle, CPU)
+
+
+@pytest.fixture(scope="module")
+def built():
+    return {}
+
+
+@pytest.fixture(params=["wrapper", "aoti"])
+def artifact(request, built, tmp_path, comfyui):
+    """`block` with symbolic sizes, built once per recipe."""
+    if request.param not in built:
+        inputs = block_inputs()
+        program = export(block, inputs, BLOCK_DYNAMIC)
+        before = program.graph_module.code
+        built[request.param] = Artifact(tmp_path, build(program, inputs, request.param, tmp_path))
+        assert program.graph_module.code == before, "the next rung gets the same program"
+    return built[request.param]
+
+
+def worst_error(program, function, inputs):
+    return max(error(*pair) for pair in zip(program(list(inputs)), function(*inputs), strict=True))
+
+
+@pytest.mark.parametrize("sizes", [(2, 9, 7, 5), (3, 2, 2, 2), (5, 70, 33, 130)])
+def test_seen_and_unseen_sizes_match_eager(artifact, sizes):
+    assert worst_error(artifact.load(), block, block_inputs(*sizes)) < 1e-5
+
+
+def test_a_weight_changed_in_place_is_followed(artifact):
+    program, inputs = artifact.load(), block_inputs()
+    program(list(inputs))
+    for tensor in inputs[2:]:
+        tensor.mul_(-0.5)
+    assert worst_error(program, block, inputs) < 1e-5
+
+
+def test_inputs_and_earlier_results_stay_as_they_were(artifact):
+    program, inputs = artifact.load(), block_inputs(2, 40, 40)
+    held = [*inputs, *program(list(inputs))]
+    copies = [tensor.clone() for tensor in held]
+    program(block_inputs(2, 40, 40))
+    BACKEND.release_memory()
+    again = program(list(inputs))
+    assert all(map(torch.equal, held, copies))
+    assert all(map(torch.equal, again, copies[len(inputs) :]))
+    assert all(result.is_contiguous() for result in again)
+
+
+def test_loading_needs_neither_the_folder_afterwards_nor_writes_to_it(artifact, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    folder = shutil.copytree(artifact.folder, tmp_path_factory.mktemp("copy") / "artifact")
+    files = set(folder.rglob("*"))
+    program = BACKEND.load(folder, artifact.handle, CPU)
+    assert set(folder.rglob("*")) == files
+    shutil.rmtree(folder, ignore_errors=sys.platform == "win32")
+    assert worst_error(program, block, block_inputs()) < 1e-5
+
+
+def test_a_server_runs_artifacts_without_inductor_or_any_process(tmp_path):
+    def layer(rows, matrix):
+        return [functional.silu(functional.linear(rows, matrix.float()))]
+
+    inputs, cases = [torch.randn(9, 20), weight(30, 20, dtype=torch.float16)], []
+    for recipe in BACKEND.recipes(CPU):
+        (folder := tmp_path / recipe.name).mkdir()
+        cases.append(
+            (str(folder), build(export(layer, inputs), inputs, recipe.name, folder), [*inputs], layer(*inputs))
+        )
+    torch.save(cases, tmp_path / "cases.pt")
+    command = [sys.executable, "-I", Path(__file__).with_name("server.py"), PACK_ROOT, tmp_path / "cases.pt"]
+    server = subprocess.run(command, capture_output=True, text=True)
+    assert (server.returncode, server.stdout.strip()) == (0, "[]"), server.stderr
+
+
+def test_bf16_with_fp8_weights(tmp_path):
+    inputs = block_inputs(dtype=torch.bfloat16, stored=torch.float8_e4m3fn)
+    program = Artifact(tmp_path, build(export(block, inputs), inputs, "wrapper", tmp_path)).load()
+    assert worst_error(program, block, inputs) < 2e-2
+    with pytest.raises(AssertionError, match="stride"):
+        program([inputs[0].contiguous(memory_format=torch.channels_last), *inputs[1:]])
+
+
+def test_flags_turn_the_rewrites_off(tmp_path, comfyui):
+    inputs, flags = block_inputs(), [f"rewrite.{name}=false" for name in REWRITES]
+    artifact = Artifact(tmp_path, build(export(block, inputs), inputs, "wrapper", tmp_path, flags))
+    assert artifact.handle["tuned"] is None
+    assert worst_error(artifact.load(), block, inputs) < 1e-5
+
+
+def test_a_view_that_relies_on_a_channels_last_convolution(tmp_path):
+    def project(pixels, filters):
+        return [functional.conv2d(pixels.permute(0, 3, 1, 2), filters).permute(0, 2, 3, 1).view(-1, 12)]
+
+    inputs = [torch.randn(2, 5, 6, 8), weight(12, 8, 1, 1)]
+    artifact = Artifact(tmp_path, build(export(project, inputs), inputs, "wrapper", tmp_path))
+    assert bool(artifact.handle["tuned"]) == this_processor().is_x86
+    assert worst_error(artifact.load(), project, inputs) < 1e-5
+
+
+def test_a_failed_compilation_says_why_and_is_not_remembered():
+    for _ in range(2):
+        with Compiler() as compiler, pytest.raises(CppCompileError, match="not today"):
+            compiler.standalone_library({"broken.cpp": "#error not today\n"}, "broken.cpp", []).result()
+
+
+@pytest.mark.parametrize(("device", "target"), [("mps", None), ("cpu", "sm_86")])
+def test_other_devices_and_cross_compilation_are_declined(device, target):
+    with pytest.raises(UnsupportedError):
+        BACKEND.recipes(torch.device(device), target)
