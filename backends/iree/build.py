@@ -8,6 +8,7 @@ from .compiler import compile_module
 from .cpu import lowering
 from .decompositions import Table, attention_as_products, decompose
 from .importer import import_graph
+from .recipes import KERNELS, UNFUSED
 from .shapes import describe_outputs
 from .targets import WORKER_STACK_BYTES, Target, find_target
 
@@ -27,14 +28,14 @@ def build(job: Build) -> Handle:
     source.write_text(import_graph(graph), encoding="utf-8")
 
     job.on_stage("compile")
-    required = [*target.compiler_flags(), _OWN_WORKSPACE, *([_KERNEL_STACK] if job.recipe == "kernels" else [])]
+    required = [*target.compiler_flags(), _OWN_WORKSPACE, *([_KERNEL_STACK] if job.recipe == KERNELS.name else [])]
     compile_module(source, job.folder / _MODULE_FILE, [*required, *job.flags], job.on_stage)
     return {"module": _MODULE_FILE, "kind": target.kind, "outputs": outputs}
 
 
 def _rewrites(target: Target, recipe: str) -> Table:
-    if recipe == "kernels":
+    if recipe == KERNELS.name:
         return lowering.DECOMPOSITIONS
-    if recipe == "unfused" or target.kind == "vulkan":  # IREE cannot lower its attention op to SPIR-V
+    if recipe == UNFUSED.name or target.kind == "vulkan":  # IREE cannot lower its attention op to SPIR-V
         return {attention: attention_as_products}
     return {}

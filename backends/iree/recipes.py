@@ -1,12 +1,23 @@
 """The ladder of recipes for each kind of target, fastest first."""
 
+import functools
+
 from ..interface import Recipe
 
-_PLAIN = Recipe("plain", dynamic=False)
+_recipe = functools.partial(Recipe, calls_back=False)
+
+KERNELS = _recipe("kernels", ("--iree-opt-level=O2",), share=2)
+"""Kiln's own CPU kernels for attention, linear layers and convolutions."""
+UNFUSED = _recipe("unfused", dynamic=False)
+"""Attention as two matrix products, for GPUs on which IREE cannot lower its attention op."""
+
+_TILED = _recipe("tiled", ("--iree-opt-data-tiling", "--iree-llvmcpu-enable-ukernels=all"))
+_OPTIMIZED = _recipe("optimized", ("--iree-opt-level=O3",), share=2)
+_PLAIN = _recipe("plain", dynamic=False)
 
 LADDERS = {
-    "cpu": (Recipe("kernels", (), share=2), _PLAIN),
-    "cuda": (_PLAIN,),
-    "hip": (_PLAIN,),
-    "vulkan": (_PLAIN,),
+    "cpu": (KERNELS, _TILED, _PLAIN),
+    "cuda": (_OPTIMIZED, _PLAIN, UNFUSED),
+    "hip": (_OPTIMIZED, _PLAIN, UNFUSED),
+    "vulkan": (_OPTIMIZED, _PLAIN),
 }

@@ -11,6 +11,7 @@ Kernel = Callable[..., tuple[Index, ...]]
 """Takes a Writer, the result and the operands. Writes one workgroup's work, and returns the number of workgroups."""
 
 _MEMREF = "memref<?xf32, strided<[1], offset: ?>>"
+_ELEMENTS = {torch.float32: "f32", torch.bfloat16: "bf16"}
 
 
 def _sizes(tensor: torch.Tensor) -> list[str]:
@@ -18,11 +19,11 @@ def _sizes(tensor: torch.Tensor) -> list[str]:
 
 
 def _builtin_type(tensor: torch.Tensor) -> str:
-    return f"tensor<{'x'.join(_sizes(tensor))}xf32>"
+    return f"tensor<{'x'.join(_sizes(tensor))}x{_ELEMENTS[tensor.dtype]}>"
 
 
 def _torch_type(tensor: torch.Tensor) -> str:
-    return f"!torch.vtensor<[{','.join(_sizes(tensor))}],f32>"
+    return f"!torch.vtensor<[{','.join(_sizes(tensor))}],{_ELEMENTS[tensor.dtype]}>"
 
 
 def define(name: str, kernel: Kernel, tensors: Sequence[torch.Tensor]) -> str:
@@ -38,8 +39,10 @@ def define(name: str, kernel: Kernel, tensors: Sequence[torch.Tensor]) -> str:
         sizes += symbolic.values()
         shaped_types.append(f"{builtin}{{{', '.join(symbolic.values())}}}" if symbolic else builtin)
         shape = tuple(Expression(symbolic[axis]) if axis in symbolic else size for axis, size in enumerate(tensor.shape))
+        if holds_pairs := tensor.dtype == torch.bfloat16:
+            shape = (*shape[:-1], shape[-1] // 2)
         span = f"%binding{number}[{device.index(0)}] : !stream.binding -> {_MEMREF}{{{device.index(product(shape))}}}"
-        buffers.append(Buffer(device.value(f"stream.binding.subspan {span}"), _MEMREF, shape))
+        buffers.append(Buffer(device.value(f"stream.binding.subspan {span}"), _MEMREF, shape, holds_pairs))
 
     grid = ", ".join(map(host.index, kernel(device, *buffers)))
     operands = range(1, len(tensors))

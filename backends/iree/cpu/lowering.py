@@ -12,7 +12,7 @@ from ..decompositions import Table, as_bias
 from . import attention as attention_kernel
 from . import products
 from .dispatch import Kernel, define
-from .tile import SQUARE
+from .tile import MULTIPLIES_PAIRS, SQUARE
 
 aten = torch.ops.aten
 
@@ -44,9 +44,12 @@ def definition(call: torch.fx.Node, symbol: str) -> str:
 
 def _call(name: str, shape: Sequence[int], *operands: Tensor, settings: Sequence[int] = ()) -> Tensor:
     like = operands[0].new_empty(shape, dtype=torch.float32)
-    padded = [*(operand.float() for operand in operands), None][:4]
-    result: Tensor = KERNEL_CALL(name, settings, like, *padded)
-    return result.to(operands[0].dtype)
+    result: Tensor = KERNEL_CALL(name, settings, like, *[*operands, None][:4])
+    return result
+
+
+def _bias_for(weight: Tensor, bias: Tensor | None) -> Tensor:
+    return weight.new_zeros(weight.shape[0], dtype=torch.float32) if bias is None else bias.float()
 
 
 def _fits(*tensors: Tensor) -> bool:
@@ -67,7 +70,7 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: floa
     widths = width, v.shape[3]
     if not (_fits(q, k, v) and _is_static(*widths) and max(widths) <= attention_kernel.WIDEST_HEAD):
         return as_sdpa(q, k, v, mask, scale, upcast)
-    operands = [q.float() * (width**-0.5 if scale is None else scale), *(x.expand(batch, heads, -1, -1) for x in (k, v))]
+    operands = [q.float() * (width**-0.5 if scale is None else scale), *(x.float().expand(batch, heads, -1, -1) for x in (k, v))]
     if mask is not None:
         operands.append(as_bias(mask))
     return _call("attention", (batch, tokens, heads, v.shape[3]), *operands).to(q.dtype)
@@ -82,7 +85,9 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
         return (sums if bias is None else sums + bias.float()).to(x.dtype)
     if outputs % SQUARE or inputs % SQUARE:
         return NotImplemented
-    return _call("linear", (*x.shape[:-1], outputs), x, weight, x.new_zeros(outputs) if bias is None else bias)
+    in_pairs = MULTIPLIES_PAIRS and x.dtype == weight.dtype == torch.bfloat16 and inputs % (2 * SQUARE) == 0
+    factors = (x, weight) if in_pairs else (x.float(), weight.float())
+    return _call("linear", (*x.shape[:-1], outputs), *factors, _bias_for(weight, bias)).to(x.dtype)
 
 
 def _convolution(
@@ -96,14 +101,24 @@ def _convolution(
     output_padding: Sequence[int],
     groups: int,
 ) -> Any:
-    is_plain = x.ndim == 4 and not transposed and groups == 1 and set(dilation) == {1}
+    is_plain = not transposed and groups == 1 and set(dilation) == {1}
     if not (is_plain and _fits(x, weight) and _is_static(*weight.shape) and weight[0, 0].numel() <= _MOST_TAPS):
         return NotImplemented
-    stride, padding = [*stride, *stride][:2], [*padding, *padding][:2]  # one number stands for both axes
+    axes = x.ndim - 2
+    stride, padding = ([*values] * (axes // len(values)) for values in (stride, padding))  # one can stand for all
+    if axes == 2:
+        return _convolve_images(x, weight, bias, stride, padding)
+    if axes == 3 and (weight.shape[2], stride[0], padding[0]) == (1, 1, 0):  # each frame on its own
+        frames = x.transpose(1, 2).flatten(0, 1)
+        frames = _convolve_images(frames, weight.squeeze(2), bias, stride[1:], padding[1:])
+        return frames.unflatten(0, (x.shape[0], x.shape[2])).transpose(1, 2).contiguous()
+    return NotImplemented
+
+
+def _convolve_images(x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: list[int]) -> Tensor:
     image = [(x.shape[2 + axis] + 2 * padding[axis] - weight.shape[2 + axis]) // stride[axis] + 1 for axis in (0, 1)]
-    outputs = weight.shape[0]
-    bias = x.new_zeros(outputs) if bias is None else bias
-    return _call("convolution", (x.shape[0], outputs, *image), x, weight, bias, settings=[*stride, *padding])
+    operands = x.float(), weight.float(), _bias_for(weight, bias)
+    return _call("convolution", (x.shape[0], weight.shape[0], *image), *operands, settings=stride + padding).to(x.dtype)
 
 
 DECOMPOSITIONS: Table = {attention: _attention, aten.linear.default: _linear, aten.convolution.default: _convolution}

@@ -1,6 +1,7 @@
 """Linear layers and convolutions: a weight times a panel of the input, which is laid out as it is needed."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from .tile import LANES, ROWS, SQUARE, accumulate, transposed
 from .writer import Buffer, Expression, Index, Writer, tiles, vector
@@ -27,7 +28,8 @@ def _multiply(
     outputs, inputs = weight.shape
     assert isinstance(outputs, int)
     share = _outputs_per_workgroup(outputs)
-    panel, sums = code.scratch(panel_depth, LANES), code.scratch(share + ROWS, LANES)
+    panel = replace(code.scratch(panel_depth, LANES), holds_pairs=weight.holds_pairs)
+    sums = code.scratch(share + ROWS, LANES)
     first = code.workgroup(1) * share
     count = code.least(share, outputs - first)
     with code.loop(share + ROWS) as output:
@@ -49,7 +51,7 @@ def _multiply(
 
 
 def linear(code: Writer, out: Buffer, x: Buffer, weight: Buffer, bias: Buffer) -> tuple[Index, ...]:
-    """A workgroup takes LANES tokens. Both sides of the weight are multiples of SQUARE."""
+    """A workgroup takes LANES tokens. Both sizes of the weight's buffer are multiples of SQUARE."""
     x, out = x.as_matrix(), out.as_matrix()
     tokens = x.shape[0]
     first_token = code.workgroup(0) * LANES
@@ -120,7 +122,7 @@ def convolution(
             values = read(start // taps + channel.index, tap.index // wide - padding[0], tap.index % wide - padding[1])
             code.store(values, panel, channel.index * taps + tap.index, 0, lanes=LANES)
 
-    matrix = Buffer(weight.name, weight.type, (outputs, channels * taps))
+    matrix = replace(weight, shape=(outputs, channels * taps))
     sums, first, count, groups = _multiply(code, matrix, bias, _PANEL_DEPTH // taps * taps, fill)
     with code.loop(count) as output:
         values = code.load(sums, output.index, 0, lanes=LANES)

@@ -12,19 +12,43 @@ LANES = 64 if _HAS_AVX512 else 16
 """ROWS sums of LANES values fill three quarters of the registers with AVX-512, AVX2 and NEON alike."""
 SQUARE = 16 if _HAS_AVX512 else 8
 """The side of a block that is transposed in registers."""
+MULTIPLIES_PAIRS = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+"""Whether one instruction multiplies two pairs of bf16 numbers and adds them to an fp32 sum."""
 
 
 def accumulate(
     code: Writer, sums: Sequence[str], depth: Index, panel: Buffer, factor: Callable[[int, Expression], str]
 ) -> list[str]:
     """sums[row] += factor(row, step) * panel[step], for each step below `depth`."""
+    multiply_add = _multiply_add_pairs if panel.holds_pairs else _multiply_add
     with code.loop(depth, carried=sums, lanes=LANES) as loop:
         column = code.load(panel, loop.index, 0, lanes=LANES)
         loop.values = [
-            code.arithmetic("vector.fma", LANES, code.broadcast(factor(row, loop.index), LANES), column, total)
+            multiply_add(code, code.broadcast(factor(row, loop.index), LANES), column, total)
             for row, total in enumerate(loop.values)
         ]
     return loop.values
+
+
+def _multiply_add(code: Writer, first: str, second: str, total: str) -> str:
+    return code.arithmetic("vector.fma", LANES, first, second, total)
+
+
+def _multiply_add_pairs(code: Writer, first: str, second: str, total: str) -> str:
+    whole, register, pairs = vector(LANES), vector(SQUARE), vector(2 * SQUARE, "bf16")
+    for start in range(0, LANES, SQUARE):
+        lanes = list(range(start, start + SQUARE))
+        sums, *factors = (
+            code.value(f"vector.shuffle {value}, {value} {lanes} : {whole}, {whole}") for value in (total, first, second)
+        )
+        operands = [sums, *(code.value(f"llvm.bitcast {factor} : {register} to {pairs}") for factor in factors)]
+        sums = code.value(
+            f'llvm.call_intrinsic "llvm.x86.avx512bf16.dpbf16ps.512"({", ".join(operands)})'
+            f" : ({register}, {pairs}, {pairs}) -> {register}"
+        )
+        merged = [LANES + lane - start if lane in lanes else lane for lane in range(LANES)]
+        total = code.value(f"vector.shuffle {total}, {sums} {merged} : {whole}, {register}")
+    return total
 
 
 def transposed(code: Writer, rows: Sequence[str]) -> Sequence[str]:

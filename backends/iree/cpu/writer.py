@@ -7,7 +7,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 _NAME = re.compile(r"%\w+")
 
@@ -64,6 +64,8 @@ class Buffer:
     name: str
     type: str
     shape: tuple[Index, ...]
+    holds_pairs: bool = False
+    """Whether each value is two bf16 numbers rather than one fp32. The last size then counts pairs."""
 
     def offset(self, position: Sequence[Index]) -> Index:
         flat: Index = 0
@@ -72,7 +74,7 @@ class Buffer:
         return flat
 
     def as_matrix(self) -> Buffer:
-        return Buffer(self.name, self.type, (product(self.shape[:-1]), self.shape[-1]))
+        return replace(self, shape=(product(self.shape[:-1]), self.shape[-1]))
 
 
 @dataclass
