@@ -30,7 +30,9 @@ def _source_digest() -> str:
 def _versions() -> dict[str, str]:
     """Of the packages that are installed."""
     return {
-        package: found.version for package in _PACKAGES for found in list(importlib.metadata.distributions(name=package))[:1]
+        package: found.version
+        for package in _PACKAGES
+        for found in list(importlib.metadata.distributions(name=package))[:1]
     }
 
 

@@ -84,6 +84,11 @@ def _unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
     return [x.select(dim, index) for index in range(x.shape[dim])]
 
 
+def _squeeze(x: Tensor, dims: Sequence[int]) -> Tensor:
+    named = {dim % max(x.ndim, 1) for dim in dims}
+    return x.reshape([size for dim, size in enumerate(x.shape) if dim not in named or size != 1])
+
+
 def _addcmul(x: Tensor, first: Tensor, second: Tensor, value: float = 1) -> Tensor:
     product = _widened(first) * _widened(second)
     dtype = torch.promote_types(x.dtype, torch.promote_types(first.dtype, second.dtype))
@@ -117,6 +122,7 @@ _COMMON: Table = {
     aten.gelu.default: _gelu,
     aten.split_with_sizes.default: _split_with_sizes,
     aten.unbind.int: _unbind,
+    aten.squeeze.dims: _squeeze,
     aten.addcmul.default: _addcmul,
 }
 

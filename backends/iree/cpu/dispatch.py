@@ -38,7 +38,9 @@ def define(name: str, kernel: Kernel, tensors: Sequence[torch.Tensor]) -> str:
             host.lines.append(f"{size} = tensor.dim {value}, {host.index(axis)} : {builtin}")
         sizes += symbolic.values()
         shaped_types.append(f"{builtin}{{{', '.join(symbolic.values())}}}" if symbolic else builtin)
-        shape = tuple(Expression(symbolic[axis]) if axis in symbolic else size for axis, size in enumerate(tensor.shape))
+        shape = tuple(
+            Expression(symbolic[axis]) if axis in symbolic else size for axis, size in enumerate(tensor.shape)
+        )
         if holds_pairs := tensor.dtype == torch.bfloat16:
             shape = (*shape[:-1], shape[-1] // 2)
         span = f"%binding{number}[{device.index(0)}] : !stream.binding -> {_MEMREF}{{{device.index(product(shape))}}}"

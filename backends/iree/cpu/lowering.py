@@ -23,7 +23,8 @@ _MOST_TAPS = 256
 # The pack can be imported twice in one process, under ComfyUI's name for it and under its own.
 if not hasattr(torch.ops.kiln, "iree_kernel"):
     torch.library.define(
-        "kiln::iree_kernel", "(str name, int[] settings, Tensor like, Tensor a, Tensor b, Tensor c, Tensor? d) -> Tensor"
+        "kiln::iree_kernel",
+        "(str name, int[] settings, Tensor like, Tensor a, Tensor b, Tensor c, Tensor? d) -> Tensor",
     )
     torch.library.register_fake("kiln::iree_kernel", lambda name, settings, like, *_: like.new_empty(like.shape))
 
@@ -70,7 +71,10 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: floa
     widths = width, v.shape[3]
     if not (_fits(q, k, v) and _is_static(*widths) and max(widths) <= attention_kernel.WIDEST_HEAD):
         return as_sdpa(q, k, v, mask, scale, upcast)
-    operands = [q.float() * (width**-0.5 if scale is None else scale), *(x.float().expand(batch, heads, -1, -1) for x in (k, v))]
+    operands = [
+        q.float() * (width**-0.5 if scale is None else scale),
+        *(x.float().expand(batch, heads, -1, -1) for x in (k, v)),
+    ]
     if mask is not None:
         operands.append(as_bias(mask))
     return _call("attention", (batch, tokens, heads, v.shape[3]), *operands).to(q.dtype)

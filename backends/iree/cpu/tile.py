@@ -39,7 +39,8 @@ def _multiply_add_pairs(code: Writer, first: str, second: str, total: str) -> st
     for start in range(0, LANES, SQUARE):
         lanes = list(range(start, start + SQUARE))
         sums, *factors = (
-            code.value(f"vector.shuffle {value}, {value} {lanes} : {whole}, {whole}") for value in (total, first, second)
+            code.value(f"vector.shuffle {value}, {value} {lanes} : {whole}, {whole}")
+            for value in (total, first, second)
         )
         operands = [sums, *(code.value(f"llvm.bitcast {factor} : {register} to {pairs}") for factor in factors)]
         sums = code.value(

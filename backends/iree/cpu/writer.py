@@ -125,7 +125,9 @@ class Writer:
 
     def store(self, value: str, buffer: Buffer, *position: Index, lanes: int = 0) -> None:
         place = self.place(buffer, position)
-        self.lines.append(f"vector.store {value}, {place}, {vector(lanes)}" if lanes else f"memref.store {value}, {place}")
+        self.lines.append(
+            f"vector.store {value}, {place}, {vector(lanes)}" if lanes else f"memref.store {value}, {place}"
+        )
 
     def place(self, buffer: Buffer, position: Sequence[Index]) -> str:
         return f"{buffer.name}[{self.index(buffer.offset(position))}] : {buffer.type}"
