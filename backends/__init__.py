@@ -4,9 +4,12 @@ import importlib
 
 from .interface import Backend, Build, Builder, Handle, Missing, Program, Recipe, UnsupportedError
 
-NAMES = ("inductor",)
+NAMES = ("inductor", "iree", "tensorrt")
+LIKELIEST_FIRST = ("inductor", "tensorrt", "iree")
+"""The order in which `auto` tries them."""
 
 __all__ = [
+    "LIKELIEST_FIRST",
     "NAMES",
     "Backend",
     "Build",

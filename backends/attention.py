@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 SCHEMA = "(Tensor q, Tensor k, Tensor v, Tensor? mask, float? scale, bool upcast) -> Tensor"
-"""q, k and v are [batch, heads, tokens, width] with any strides; the result is contiguous [batch, tokens, heads, width].
-`mask` is whatever ComfyUI's attention functions take."""
+"""q, k and v are [batch, heads, tokens, width] with any strides; the result is a contiguous
+[batch, tokens, heads, width]. `mask` is whatever ComfyUI's attention functions take."""
 
 OPAQUE_SCHEMA = (
     "(Tensor q, Tensor k, Tensor v, int heads, Tensor? mask, float? scale, bool upcast, bool skip_reshape, "

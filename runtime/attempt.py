@@ -12,18 +12,17 @@ import torch
 from .. import __version__, backends
 from ..contract import digest, messages
 from ..store import StoreError
-from ..watchdog import Limits, Usage, available_memory
+from ..watchdog import Limits, Usage
 from . import host
 from .failure import Failure
 from .jobs import Job, Order, Rung
 from .outages import is_general
 from .progress import progress_text
-from .worker_process import Answer, WorkerProcess
+from .worker_process import Answer, WorkerProcess, automatic_memory_cap
 
 if TYPE_CHECKING:
     from .engine import Engine
 
-FREE_MEMORY_SHARE = 0.8
 _PROGRESS_EVERY_S = 0.5
 
 log = logging.getLogger("kiln")
@@ -122,7 +121,7 @@ class Attempts:
         if not order.circumstances.memory_is_automatic:
             return order.circumstances.memory_bytes
         # A warm worker's own memory is not free, and yet it counts towards the cap.
-        return int(available_memory() * FREE_MEMORY_SHARE) + (self._worker.idle_bytes if self._worker else 0)
+        return automatic_memory_cap() + (self._worker.idle_bytes if self._worker else 0)
 
     def _worker_for(self, order: Order) -> WorkerProcess:
         worker = self._worker

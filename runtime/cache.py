@@ -23,7 +23,8 @@ class Cache:
                 spare = Store(scratch.path, size)
             self._stores.insert(0, spare)
             settings.problems.append(
-                f"The cache {settings.cache_dir} cannot be written. What it holds is used, and new work goes to {spare.root}."
+                f"The cache {settings.cache_dir} cannot be written. What it holds is used, "
+                f"and new work goes to {spare.root}."
             )
 
     @property

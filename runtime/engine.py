@@ -49,6 +49,8 @@ class Engine:
         self.artifacts: dict[str, Artifact] = {}
         self.reports: deque[RunReport] = deque(maxlen=_KEPT_REPORTS)
         self.built_here: set[str] = set()
+        self.misses: set[str] = set()
+        """What `cache-only` would have had to build."""
         self.compiles = 0
         self.cache_hits = 0
         self.calls: Counter[str] = Counter(compiled=0, eager=0)
@@ -71,6 +73,7 @@ class Engine:
             "cache_hits": self.cache_hits,
             "calls": dict(self.calls),
             "jobs": [job.status() for job in self.jobs.all()],
+            "misses": sorted(self.misses),
             "settings": {
                 name: {"value": str(value) if isinstance(value, Path) else value, "origin": origin}
                 for name, (value, origin) in self.settings.in_force().items()

@@ -98,7 +98,7 @@ def borrow_weights(
 def dequantised(layer: torch.nn.Module, weight: torch.Tensor) -> torch.Tensor:
     """A quantised tensor in full precision, if that is how this layer multiplies by it."""
     if isinstance(weight, comfy.ops.QuantizedTensor) and getattr(layer, "_full_precision_mm", False):
-        return weight.dequantize()
+        weight = weight.dequantize()
     return weight
 
 

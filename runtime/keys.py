@@ -20,7 +20,7 @@ _DIGESTED = ("configuration", "arguments", "weights")
 
 
 def family_parts(request: Request) -> dict[str, str]:
-    """All but the backend and the sizes. The block's source is checked by the guards, since finding it takes a trace."""
+    """All but the backend and the sizes. The guards check the block's source, since finding it takes a trace."""
     return {
         "format": str(FORMAT),
         "torch": str(torch.__version__),
@@ -95,7 +95,8 @@ def explain_rebuild(key: Key, request: Request, names: list[str], others: Iterab
         if all(other.parts.get(part) == key.parts[part] for part in ("configuration", "backend")) and other != key
     ]
     explanations = [_changes(key, other, request, names) for other in same_block]
-    return ", ".join(min(filter(None, explanations), key=len, default=[]))
+    fewest = sorted((changes for changes in explanations if changes), key=len)[:1]
+    return ", ".join(*fewest) if fewest else ""
 
 
 def _changes(key: Key, other: Key, request: Request, names: list[str]) -> list[str]:

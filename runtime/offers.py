@@ -6,15 +6,14 @@ from typing import TYPE_CHECKING
 import torch
 
 from .. import backends
-from ..backends import Recipe
-from ..watchdog import available_memory
-from .attempt import FREE_MEMORY_SHARE
 from .cache import GB
 from .choices import AUTO, Choices
 from .failure import Failure
+from .ladder import ladder
 from .ledger import Circumstances
-from .settings import Settings, nearest
+from .settings import Settings
 from .supply import Offer
+from .worker_process import automatic_memory_cap
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -24,7 +23,7 @@ _EVERY_REGION = "The model"
 
 def make_offers(engine: "Engine", choices: Choices, device: torch.device) -> list[Offer]:
     """The likeliest winner first."""
-    names = backends.NAMES if choices.backend == AUTO else (choices.backend,)
+    names = backends.LIKELIEST_FIRST if choices.backend == AUTO else (choices.backend,)
     return [_offer(engine.settings, choices, name, device) for name in names]
 
 
@@ -35,7 +34,7 @@ def _offer(settings: Settings, choices: Choices, name: str, device: torch.device
     circumstances = Circumstances(
         timeout_s=in_force["timeout_s"][0],
         stall_s=settings.stall_s,
-        memory_bytes=int(memory_gb * GB or available_memory() * FREE_MEMORY_SHARE),
+        memory_bytes=int(memory_gb * GB or automatic_memory_cap()),
         memory_is_automatic=not memory_gb,
         toolchain=backend.toolchain(device),
     )
@@ -56,18 +55,3 @@ def _offer(settings: Settings, choices: Choices, name: str, device: torch.device
     cause = f"this machine lacks {' and '.join(lack.what for lack in missing)}"
     advice = f"To install: {'; '.join(lack.fix for lack in missing)}"
     return replace(offer, unavailable=Failure("unavailable", name, _EVERY_REGION, "probe", cause, advice))
-
-
-def ladder(settings: Settings, name: str, device: torch.device) -> list[Recipe]:
-    """The backend's recipes under the owner's settings. Their flags stay off the last rung, which is the safe one."""
-    recipes = list(backends.backend(name).recipes(device, settings.target))
-    if wanted := settings.recipe.get(name):
-        names = [recipe.name for recipe in recipes]
-        if wanted not in names:
-            raise backends.UnsupportedError(
-                f'the setting recipe names "{wanted}", which it does not have; did you mean "{nearest(wanted, names)}"?'
-            )
-        recipes = [recipes[names.index(wanted)]]
-    flagged = max(1, len(recipes) - 1)
-    extra = tuple(settings.flags.get(name, ()))
-    return [replace(recipe, flags=recipe.flags + extra) for recipe in recipes[:flagged]] + recipes[flagged:]

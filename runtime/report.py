@@ -6,7 +6,7 @@ from typing import Any
 
 from . import host
 from .route import Route
-from .settings import Settings
+from .settings import Settings, shown
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Row:
     reason: str
     is_failure: bool
     error: float | None
+    eager_s: float | None
     speedup: float | None
     rebuilt: str
 
@@ -36,8 +37,9 @@ class Row:
             eager_calls=route.eager_calls,
             reason=reason,
             is_failure=route.failure is not None,
-            error=checked and checked.error,
-            speedup=route.speedup or (checked and checked.eager_s / checked.compiled_s),
+            error=checked.error if checked else None,
+            eager_s=checked.eager_s if checked else None,
+            speedup=route.speedup or (checked.eager_s / checked.compiled_s if checked else None),
             rebuilt=artifact.entry.meta["why"] if artifact else "",
         )
 
@@ -71,27 +73,31 @@ class RunReport:
         """Other than failures, which have a warning of their own."""
         return {row.reason for row in self.rows if row.reason and not row.is_failure}
 
-    def summary(self) -> str:
+    def _calls(self) -> str:
         compiled = sum(row.compiled_calls for row in self.rows)
         total = compiled + sum(row.eager_calls for row in self.rows)
-        text = f"{compiled} of {total} region calls of {self.model} ran compiled."
+        return f"{self.model}: {compiled} of {total} region calls ran compiled"
+
+    def _speedup(self) -> float | None:
+        """Of the compiled regions together, each weighed by its time in eager."""
+        timed = [(row.eager_s * row.compiled_calls, row.speedup) for row in self.rows if row.speedup and row.eager_s]
+        compiled_s = sum(seconds / speedup for seconds, speedup in timed)
+        return sum(seconds for seconds, _ in timed) / compiled_s if compiled_s else None
+
+    def summary(self) -> str:
+        speedup = self._speedup()
+        text = self._calls() + (f", at {speedup:.1f}× eager's speed." if speedup else ".")
         worst = max((row for row in self.rows if row.reason), key=lambda row: row.eager_calls, default=None)
         if worst is None:
             return text
         return f"{text} {worst.reason}" if worst.is_failure else f"{text} {worst.region} did not: {worst.reason}."
 
     def __str__(self) -> str:
-        compiled = sum(row.compiled_calls for row in self.rows)
-        total = compiled + sum(row.eager_calls for row in self.rows)
-        rows = "\n".join(map(str, self.rows))
-        return f"{self.model}: {compiled} of {total} region calls ran compiled\n{rows}\n\nNode settings\n{_table(self.choices)}"
+        return "\n".join([self._calls(), *map(str, self.rows), "", "Node settings", _table(self.choices)])
 
 
 def _table(values: Mapping[str, tuple[Any, str]]) -> str:
-    return "\n".join(
-        f"  {name} = {'not set' if value in (None, {}) else f'{value:g}' if isinstance(value, float) else value} ({origin})"
-        for name, (value, origin) in values.items()
-    )
+    return "\n".join(f"  {name} = {shown(value)} ({origin})" for name, (value, origin) in values.items())
 
 
 def full_report(reports: Sequence[RunReport], settings: Settings) -> str:

@@ -80,9 +80,8 @@ def write_reproducer(
         "log.txt": answer.log if answer else failure.cause,
         "stacks.txt": answer.stacks if answer else "",
     }
-    with suppress(OSError):
-        if answer is not None:
-            texts[messages.GRAPH] = (answer.folder / messages.GRAPH).read_text(encoding="utf-8")
+    if answer is not None:
+        texts.update(graph_files(answer))
     try:
         folder.mkdir(parents=True)
         for file_name, text in texts.items():
@@ -96,12 +95,21 @@ def write_reproducer(
     return folder
 
 
+def graph_files(answer: Answer) -> dict[str, str]:
+    """The exported graph, and the compiler's own input where the backend wrote one."""
+    texts = {}
+    for path in (answer.folder / messages.GRAPH, *(answer.folder / messages.ARTIFACT).glob("*.mlir")):
+        with suppress(OSError):
+            texts[path.name] = path.read_text(encoding="utf-8", errors="replace")
+    return texts
+
+
 def _commands(task: messages.BuildTask, name: str, log: str) -> str:
     lines = [
         f"# Backend {task['backend']}, recipe {task['recipe']}, flags {json.dumps(task['flags'])}",
         f"kiln repro {name}",
         f"kiln bisect {name}",
-        *(line for line in log.splitlines() if line.startswith("$ ")),
+        *(line for line in log.splitlines() if " -o " in line),
     ]
     return "\n".join(lines) + "\n"
 

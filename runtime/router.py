@@ -68,7 +68,7 @@ class Router:
 
     def _look(self, search: "_Search", supplies: list[Supply]) -> bool:
         """Settle the route, or wait for an order and return True for another look."""
-        route, options = search.route, search.call.options
+        route, options, target = search.route, search.call.options, self._engine.settings.target
         found = {supply: supply.find(options) for supply in supplies}
         if _must_descend(route, list(found.values()), search.call):
             return False
@@ -80,6 +80,8 @@ class Router:
         }
         to_build = [supply for supply, obstacle in obstacles.items() if not obstacle]
 
+        if self._engine.settings.mode == "cache-only" and not ready:
+            self._engine.misses.add(f"{route.region} {route.sizes}")
         if self._engine.settings.mode == "cache-only":
             route.reason, to_build = "it is not in the cache, and the setting mode is cache-only", []
         elif to_build and self._builds[search.owner] >= _BUILDS_PER_REGION:
@@ -89,7 +91,7 @@ class Router:
                 continue
             is_spare = bool(ready) or supply is not to_build[0]
             order = supply.build_order(options, search.call.input_names(search.cls), found[supply].changed)
-            order.is_spare, order.wants_timing = is_spare, self._choices.backend == AUTO
+            order.is_spare, order.wants_timing = is_spare, self._choices.backend == AUTO and not target
             self._builds[search.owner] += not is_spare
             if not is_spare:
                 route.reason = "it is being built in the background"
@@ -97,8 +99,8 @@ class Router:
                 search.ordered.add(supply)
                 return not order.cancelled or bool(ready)
 
-        if self._engine.settings.target:
-            route.reason = f"it is built for {self._engine.settings.target}, not for this machine"
+        if ready and target:
+            route.reason = f"it is built for {target}, not for this machine"
             return False
         if ready:
             return self._choose(search, ready)

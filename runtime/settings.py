@@ -39,6 +39,12 @@ class Settings:
         return {name: (getattr(self, name), self.origins.get(name, DEFAULT)) for name in _READERS}
 
 
+def shown(value: Any) -> str:
+    if value is None or value == {}:
+        return "not set"
+    return f"{value:g}" if isinstance(value, float) else json.dumps(value) if isinstance(value, dict) else str(value)
+
+
 def nearest(word: object, valid: Collection[str]) -> str:
     return difflib.get_close_matches(str(word).lower(), valid, n=1, cutoff=0)[0]
 

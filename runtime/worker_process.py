@@ -10,11 +10,16 @@ from typing import Any
 
 from ..contract import messages
 from ..store import Scratch
-from ..watchdog import Child, Limits, Outcome, Usage
+from ..watchdog import Child, Limits, Outcome, Usage, available_memory
 
 PACK_ROOT = Path(__file__).resolve().parents[1]
 _KINDS = {"error": "compiler", "done": "crash"}
 _LONGEST_LINE = 300
+_FREE_MEMORY_SHARE = 0.8
+
+
+def automatic_memory_cap() -> int:
+    return int(available_memory() * _FREE_MEMORY_SHARE)
 
 
 @dataclass
@@ -60,6 +65,12 @@ class WorkerProcess:
             **({"KILN_BACKEND_CACHE": str(backend_cache)} if backend_cache else {}),
         }
         self._child = Child(command, log_path=folder / "log.txt", env=environment, low_priority=low_priority)
+
+    def __enter__(self) -> "WorkerProcess":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     @property
     def pid(self) -> int | None:

@@ -18,6 +18,7 @@ TORCH = ["torch==2.14.1", "torchvision==0.29.1"]
 # No torchaudio release declares this torch, and ComfyUI only needs the import to succeed.
 TORCHAUDIO = "torchaudio==2.11.1"
 TOOLS = ["pytest==9.2.0", "ruff==0.17.8", "mypy==2.5.0", "types-psutil"]
+COMPILERS = ["iree-base-compiler==3.14.0", "iree-base-runtime==3.14.0"]
 # ComfyUI 0.3.75 imports it without listing it.
 UNDECLARED = ["requests"]
 INSTALLED_SEPARATELY = {"torch", "torchvision", "torchaudio"}
@@ -72,7 +73,7 @@ def _create_venv() -> str:
 
 
 def _install(python: str, comfyui: Path) -> None:
-    packages = [*TORCH, *TOOLS, *UNDECLARED, *_requirements(PACK_ROOT), *_requirements(comfyui)]
+    packages = [*TORCH, *TOOLS, *COMPILERS, *UNDECLARED, *_requirements(PACK_ROOT), *_requirements(comfyui)]
     wanted = "\n".join([*packages, TORCHAUDIO])
     record = VENV / "installed.txt"
     if record.is_file() and record.read_text(encoding="utf-8") == wanted:

@@ -5,6 +5,17 @@ from support.pack import import_pack
 import_pack()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that do not fit the default run")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
+
+
 @pytest.fixture(scope="session")
 def models_folder():
     """The folder of seeded files that every server shares. It outlives the run, so each file is written once."""

@@ -47,7 +47,7 @@ class Hidden:
         return hash(self._path) if self._path in _POSITIONS else self._use()
 
     # `isinstance` falls back to this.
-    __class__ = property(_use)  # type: ignore[assignment]
+    __class__ = property(_use)
 
 
 for _name in _USES.split():

@@ -33,7 +33,7 @@ def _conditions(sizes: dict[Condition, Any]) -> Iterator[Condition]:
             yield ("Equality", place, expected)
     if not symbolic:
         return
-    environment = next(iter(symbolic.values())).shape_env
+    environment: Any = next(iter(symbolic.values())).shape_env
     # A symbol that was replaced by another still has a range of its own.
     for symbol, bounds in environment.var_to_range.items():
         size = environment.replace(symbol)

@@ -1,0 +1,105 @@
+"""A ComfyUI that a command starts for itself, under the watchdog, to render workflows for their side effects."""
+
+import contextlib
+import json
+import os
+import socket
+import sys
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ..store import Scratch
+from ..watchdog import Child
+from .context import FAILED, CommandError, Context
+from .workflow_file import Graph
+
+_HOST = "127.0.0.1"
+_POLL_S = 0.25
+_REQUEST_TIMEOUT_S = 300
+_LOG_LINES = 15
+# A proxy from the environment could not reach it.
+_http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class OwnServer:
+    def __init__(self, child: Child, port: int, say: Callable[[str], None]) -> None:
+        self._child, self._url, self._say = child, f"http://{_HOST}:{port}", say
+        self._reported: set[str] = set()
+
+    def wait_until_ready(self) -> None:
+        while True:
+            try:
+                self._request("/kiln/status")
+                return
+            except urllib.error.HTTPError as error:
+                raise CommandError(
+                    "Kiln is not installed in this ComfyUI. Run `kiln install` with its folder."
+                ) from error
+            except OSError:
+                time.sleep(_POLL_S)
+
+    def status(self) -> dict[str, Any]:
+        """Kiln's status. Jobs that have ended since the last call are printed."""
+        status: dict[str, Any] = self._request("/kiln/status")
+        for job in status["jobs"]:
+            if job["state"] in ("done", "failed") and job["id"] not in self._reported:
+                self._reported.add(job["id"])
+                outcome = job["failure"]["message"] if job["failure"] else f"done in {job['elapsed_s']:.0f} s"
+                self._say(f"  {job['region']}, {job['backend']} ({job['recipe'] or job['stage']}): {outcome}")
+        return status
+
+    def render(self, graph: Graph) -> str | None:
+        """Returns when the prompt and every build have ended: with the prompt's error, if it had one."""
+        try:
+            queued = self._request("/prompt", {"prompt": graph})
+        except urllib.error.HTTPError as error:
+            raise CommandError(f"ComfyUI refused the workflow: {_refusal(json.load(error))}") from error
+        if queued["node_errors"]:
+            raise CommandError(f"ComfyUI refused a part of the workflow: {_refusal(queued)}")
+        while True:
+            history = self._request(f"/history/{queued['prompt_id']}").get(queued["prompt_id"])
+            is_building = any(job["state"] in ("queued", "running") for job in self.status()["jobs"])
+            if history and not is_building:
+                break
+            time.sleep(_POLL_S)
+        errors = (details for event, details in history["status"]["messages"] if event == "execution_error")
+        return next((f"{details['node_type']}: {details['exception_message'].strip()}" for details in errors), None)
+
+    def _request(self, path: str, body: object = None) -> Any:
+        if not self._child.alive:
+            tail = "\n".join(self._child.log_text().splitlines()[-_LOG_LINES:])
+            raise CommandError(f"ComfyUI stopped. Its own flags go after --. Its last words:\n{tail}", FAILED)
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self._url + path, data, {"Content-Type": "application/json"})
+        with _http.open(request, timeout=_REQUEST_TIMEOUT_S) as response:
+            return json.load(response)
+
+
+def _refusal(answer: dict[str, Any]) -> str:
+    lines = [
+        f"{node['class_type']}: {error['message']}: {error['details']}"
+        for node in (answer.get("node_errors") or {}).values()
+        for error in node["errors"]
+    ]
+    return "; ".join(lines) or str(answer["error"]["message"])
+
+
+@contextlib.contextmanager
+def own_server(context: Context, flags: Sequence[str], environment: Mapping[str, str]) -> Iterator[OwnServer]:
+    """Its outputs, temporary files and database are its own, so that it can run beside the real server."""
+    comfyui = context.require_comfyui()
+    with socket.socket() as probe:
+        probe.bind((_HOST, 0))
+        port = probe.getsockname()[1]
+    with Scratch(context.temp) as scratch:
+        command = [sys.executable, str(comfyui / "main.py"), *flags, "--listen", _HOST, "--port", str(port)]
+        command += ["--output-directory", str(scratch.path), "--temp-directory", str(scratch.path)]
+        command += ["--database-url", "sqlite:///:memory:", "--disable-auto-launch", "--disable-api-nodes"]
+        context.say(f"Starting ComfyUI in {comfyui}")
+        with Child(command, log_path=scratch.path / "server.log", env={**os.environ, **environment}) as child:
+            server = OwnServer(child, port, context.say)
+            server.wait_until_ready()
+            yield server

@@ -1,0 +1,32 @@
+"""`kiln repro FOLDER`"""
+
+import argparse
+
+from .context import FAILED, SUCCESS, Context
+from .replay import Replay, add_replay_arguments
+
+_LOG_LINES = 30
+_IN_SERVER = ("load", "verify", "run")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_replay_arguments(parser)
+
+
+def run(options: argparse.Namespace, context: Context) -> int:
+    """Fails if the build does."""
+    with Replay(options, context) as replay:
+        context.say(f"Replaying {replay.title}, which failed with: {replay.recorded_kind}")
+        answer = replay.run()
+    data = {"kind": answer.kind, "stage": answer.stage, "cause": answer.cause, "recorded": replay.recorded_kind}
+    if answer.kind is None:
+        text = f"It was declined: {answer.record['declined']}." if "declined" in answer.record else "It builds now."
+        if replay.recorded_stage in _IN_SERVER:
+            text += " The failure happened later, with real weights and inputs, which a reproducer does not hold."
+        context.answer(data, text)
+        return SUCCESS
+    for text in ("\n".join(answer.log.splitlines()[-_LOG_LINES:]), answer.stacks):
+        if text:
+            context.say(text)
+    context.answer(data, f"Failed at the stage {answer.stage} ({answer.kind}): {answer.cause}")
+    return FAILED

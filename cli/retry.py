@@ -1,0 +1,21 @@
+"""`kiln retry`"""
+
+import argparse
+import os
+
+from ..runtime.ledger import Ledger
+from .context import SUCCESS, Context, add_common_arguments
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_common_arguments(parser)
+
+
+def run(options: argparse.Namespace, context: Context) -> int:
+    ledger = Ledger(context.cache)
+    count = ledger.forget_failures()
+    ledger.announce_retry(os.urandom(8).hex())
+    context.answer(
+        {"forgotten": count}, f"Forgot {count} failures in {context.cache.own.root}. The next run tries again."
+    )
+    return SUCCESS

@@ -1,0 +1,60 @@
+"""`kiln warm WORKFLOW.json`"""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from .context import FAILED, SUCCESS, Context, add_common_arguments
+from .own_server import own_server
+from .workflow_file import Graph, parse_size, read_workflow, variant
+
+
+def _positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def add_workflow_arguments(parser: argparse.ArgumentParser, default_steps: int | None) -> None:
+    parser.add_argument("workflow", type=Path, metavar="WORKFLOW.json", help="in the API's format")
+    parser.add_argument("--size", type=parse_size, action="append", metavar="WxH", help="in pixels; may be repeated")
+    steps = f"sampling steps (default: {default_steps or 'as in the workflow'})"
+    parser.add_argument("--steps", type=_positive, default=default_steps, help=steps)
+    add_common_arguments(parser)
+    parser.set_defaults(comfyui_flags=[])
+    parser.epilog = "Flags for ComfyUI go last, after --."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_workflow_arguments(parser, default_steps=None)
+    parser.add_argument("--check", action="store_true", help="build nothing; list what is missing, and fail on a miss")
+
+
+def run(options: argparse.Namespace, context: Context) -> int:
+    graph = read_workflow(options.workflow)
+    widgets = {"mode": "wait", "on_failure": "fallback" if options.check else "error"}
+    environment = {"KILN_MODE": "cache-only" if options.check else "on"}
+    return render_all(options, context, graph, widgets, options.comfyui_flags, environment)
+
+
+def render_all(
+    options: argparse.Namespace,
+    context: Context,
+    graph: Graph,
+    widgets: dict[str, str],
+    flags: Sequence[str],
+    environment: Mapping[str, str],
+) -> int:
+    variants = {size: variant(graph, size, options.steps, widgets) for size in options.size or [None]}
+    errors = []
+    with own_server(context, flags, environment) as server:
+        for size, changed in variants.items():
+            context.say(f"Rendering at {size[0]}x{size[1]}" if size else "Rendering")
+            if error := server.render(changed):
+                errors.append(error)
+        status = server.status()
+    data = {"built": status["compiles"], "cached": status["cache_hits"], "misses": status["misses"], "errors": errors}
+    cache = status["settings"]["cache_dir"]["value"]
+    lines = [*errors, *(f"Missing: {miss}" for miss in status["misses"])]
+    context.answer(data, "\n".join([*lines, f"{data['built']} built and {data['cached']} loaded from {cache}."]))
+    return FAILED if lines else SUCCESS

@@ -1,0 +1,75 @@
+"""Reads a workflow in the API's format, and makes the variants of it that are to be built."""
+
+import argparse
+import copy
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from .context import CommandError
+
+Graph = dict[str, dict[str, Any]]
+Size = tuple[int, int]
+
+_COMPILE_NODES = ("KilnCompileModel", "KilnCompileVAE", "KilnCompileControlNet")
+
+
+def parse_size(text: str) -> Size:
+    if not (match := re.fullmatch(r"\s*([1-9]\d*)(?:\s*[x×X*]\s*([1-9]\d*))?\s*", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 1024x768")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def read_workflow(path: Path) -> Graph:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise CommandError(f"{path} cannot be read: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise CommandError(f"{path} is not JSON: {error}.") from error
+    if isinstance(content, dict) and isinstance(content.get("nodes"), list):
+        raise CommandError(
+            f"{path} is in the editor's format, and this needs the API's. "
+            "Open it in ComfyUI and choose Export (API) in the File menu."
+        )
+    # The body of a request to /prompt will do too.
+    graph = content.get("prompt", content) if isinstance(content, dict) else None
+    if not isinstance(graph, dict) or not all(map(_is_node, graph.values())):
+        raise CommandError(f"{path} is not a workflow: it should map node ids to a class_type and inputs.")
+    if not any(node["class_type"] in _COMPILE_NODES for node in graph.values()):
+        raise CommandError(f"{path} has no Kiln compile node, so there is nothing to build.")
+    return graph
+
+
+def _is_node(node: Any) -> bool:
+    return isinstance(node, dict) and isinstance(node.get("class_type"), str) and isinstance(node.get("inputs"), dict)
+
+
+def variant(graph: Graph, size: Size | None, steps: int | None, widgets: dict[str, str]) -> Graph:
+    """`widgets` are set on every compile node."""
+    changed = copy.deepcopy(graph)
+    resized = False
+    for node in changed.values():
+        inputs = node["inputs"]
+        if node["class_type"] in _COMPILE_NODES:
+            inputs.update(widgets)
+        if size and "width" in inputs and "height" in inputs and "batch_size" in inputs:
+            inputs["width"], inputs["height"] = size
+            resized = True
+        if steps and "steps" in inputs:
+            inputs["steps"] = steps
+    if size and not resized:
+        raise CommandError("--size has nothing to change: no node in the workflow makes a latent of a given size.")
+    return changed
+
+
+def with_compute_dtype(graph: Graph, dtype: str) -> Graph:
+    """On a CPU, ComfyUI would compute in fp32 whatever the weights are stored in."""
+    changed = copy.deepcopy(graph)
+    for node_id, node in list(changed.items()):
+        if node["class_type"] == _COMPILE_NODES[0]:
+            inputs = {"model": node["inputs"].get("model"), "dtype": dtype}
+            changed[f"{node_id}-dtype"] = {"class_type": "ModelComputeDtype", "inputs": inputs}
+            node["inputs"]["model"] = [f"{node_id}-dtype", 0]
+    return changed
