@@ -21,7 +21,7 @@ def parameter_names(cls: Any) -> tuple[str, ...]:
 
 
 class Call:
-    __slots__ = ("device", "dtype", "layout", "opaque_attention", "options", "spec", "tensors")
+    __slots__ = ("_carry", "device", "dtype", "layout", "opaque_attention", "options", "spec", "tensors")
 
     def __init__(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.options: dict[str, Any] | None = None
@@ -30,6 +30,7 @@ class Call:
             self.options, kwargs = kwargs[_OPTIONS], {**kwargs, _OPTIONS: OPTIONS_SLOT}
         elif _OPTIONS in names[: len(args)] and isinstance(args[place := names.index(_OPTIONS)], dict):
             self.options, args = args[place], (*args[:place], OPTIONS_SLOT, *args[place + 1 :])
+        self._carry: tuple[int, list[Any], list[int]] | None = None
         self.tensors: list[torch.Tensor] = []
         self.spec = encode((args, kwargs), self.tensors)
         self.layout = tuple([(tensor.shape, tensor.dtype) for tensor in self.tensors])
@@ -57,6 +58,22 @@ class Call:
         """The same call with other tensors."""
         args, kwargs = decode(self.spec, tensors, options)
         return args, kwargs
+
+    def outcome(self, returned: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """What an artifact would give, after eager has returned this for what `arguments` made."""
+        if self._carry is None:
+            return returned
+        window, cursor = [*args, *kwargs.values()][self._carry[0] :][:2]
+        return returned, window, cursor[0]
+
+    def settle(self, outcome: Any) -> Any:
+        """Store what the block carries to its next call, and give what it returns."""
+        if self._carry is None:
+            return outcome
+        (_, slots, cursor), (returned, window, advance) = self._carry, outcome
+        slots[cursor[0] : cursor[0] + len(window)] = window
+        cursor[0] += advance
+        return returned
 
     def input_names(self, cls: type) -> list[str]:
         """For each tensor, the parameter through which it came."""
