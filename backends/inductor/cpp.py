@@ -3,13 +3,13 @@
 import hashlib
 import os
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 from torch._inductor import cpp_builder
+from torch._inductor.codecache import write_atomic
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
@@ -54,7 +54,8 @@ class Compiler(ThreadPoolExecutor):
 
     def fused_library(self, kernels: str, header: Future[Path] | None) -> Future[Path]:
         options = cpp_builder.CppTorchOptions(pick_vec_isa(), warning_all=False)
-        if header is not None:
+        # Some toolchains, such as conda's clang, add linker flags that make precompiling fail. It only saves time.
+        if header is not None and header.exception() is None:
             compiled = header.result()
             options.precompiled_header = f"../{compiled.parent.name}/{compiled.stem}"
         return self._start({"fused.cpp": _PREFIX + _PREAMBLE + kernels}, "fused.cpp", "library", options)
@@ -63,20 +64,19 @@ class Compiler(ThreadPoolExecutor):
         self, files: Mapping[str, str], main: str, stem: str, options: cpp_builder.BuildOptionsBase
     ) -> Future[Path]:
         # Inductor's settings belong to this thread. Names are relative since its command lines quote no paths.
-        builder = cpp_builder.CppBuilder(stem, main, options)
-        command, target = builder.get_command_line(), builder.get_target_file_path()
-        identity = (command, files, torch.__version__, cpp_builder.get_compiler_version_info(options.get_compiler()))
-        folder = Path(cache_dir(), "kiln", hashlib.sha256(repr(identity).encode()).hexdigest()[:24])
-        return self.submit(_compile, command, files, folder / target)
+        final = cpp_builder.CppBuilder(stem, main, options)
+        compiler = cpp_builder.get_compiler_version_info(options.get_compiler())
+        identity = repr((final.get_command_line(), files, torch.__version__, compiler))
+        folder = Path(cache_dir(), "kiln", hashlib.sha256(identity.encode()).hexdigest()[:24])
+        draft = cpp_builder.CppBuilder(f"draft{os.getpid()}", main, options)
+        return self.submit(_compile, draft, files, folder / final.get_target_file_path())
 
 
-def _compile(command: str, files: Mapping[str, str], target: Path) -> Path:
+def _compile(draft: cpp_builder.CppBuilder, files: Mapping[str, str], target: Path) -> Path:
     if not target.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent.parent) as scratch:
-            for name, text in files.items():
-                Path(scratch, name).write_text(text, encoding="utf-8")
-            cpp_builder.run_compile_cmd(command, scratch)
-            for name in (*files, target.name):
-                os.replace(Path(scratch, name), target.parent / name)
+        for name, text in files.items():
+            if not target.with_name(name).exists():  # clang rejects a precompiled header whose source is newer
+                write_atomic(str(target.with_name(name)), text, make_dirs=True, encode_utf_8=True)
+        cpp_builder.run_compile_cmd(draft.get_command_line(), str(target.parent))
+        os.replace(target.with_name(draft.get_target_file_path()), target)
     return target
