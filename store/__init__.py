@@ -1,7 +1,7 @@
 """The artifact cache: keys, atomic publishing, build locks, notes and eviction. See docs/cache.md."""
 
 from .claim import Claim
-from .entry import Entry
+from .entry import Entry, Listed
 from .errors import StoreError
 from .identity import machine_id
 from .key import Key
@@ -14,6 +14,7 @@ __all__ = [
     "Claim",
     "Entry",
     "Key",
+    "Listed",
     "Scratch",
     "Store",
     "StoreError",

@@ -33,6 +33,16 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class Listed:
+    """An entry as its manifest describes it. Its files have not been checked."""
+
+    entry: Entry
+    size_bytes: int
+    last_used: float
+    """Seconds since the epoch."""
+
+
+@dataclass(frozen=True)
 class Manifest:
     folder: Path
     entry: Entry

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from .claim import Claim, Locks
-from .entry import Entry, Manifest, assemble, discard, relocated
+from .entry import Entry, Listed, Manifest, assemble, discard, relocated
 from .errors import StoreError, is_disk_full
 from .files import list_names, make_folder
 from .identity import machine_id
@@ -76,6 +76,20 @@ class Store:
         """The keys that have entries, the latest published first. Reads manifests only."""
         manifests = _newest_first(_read_manifests(self._folders(), heal=False))
         return list(dict.fromkeys(manifest.entry.key for manifest in manifests))
+
+    def listing(self) -> list[Listed]:
+        """Every entry, the latest used first. Reads manifests only, and counts as no use."""
+        manifests = _newest_first(_read_manifests(self._folders(), heal=False))
+        listed = [Listed(each.entry, each.size_bytes(), each.last_used_ns() / 1e9) for each in manifests]
+        return sorted(listed, key=lambda each: each.last_used, reverse=True)
+
+    def clear(self) -> int:
+        """Delete every entry that the cache allows, and say how many went. Notes and running builds stay."""
+        folders = self._folders()
+        before = _read_manifests(folders, heal=False)
+        for folder in folders:
+            discard(folder)
+        return len(before) - len(_read_manifests(folders, heal=False))
 
     def size_bytes(self) -> int:
         """The size of all entries, which is what `max_bytes` caps."""
