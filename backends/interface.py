@@ -38,6 +38,8 @@ class Recipe:
     """Its part of the time budget, weighed against the rungs below it."""
     dynamic: bool = True
     """Whether it takes a graph with symbolic sizes."""
+    tuning: tuple[str, ...] = ()
+    """Further flags for `effort=high`."""
     calls_back: bool = True
     """Whether its artifacts can call `kiln::opaque_attention`, which is Python."""
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 _TOLERANCE = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 6e-2}
+_ASKED_TOLERANCE = {"fp16": 2e-2, "bf16": 6e-2, "int8": 0.15}
 _TF32_TOLERANCE = 5e-3
 _ROUNDINGS = {torch.float32: 16.0}
 
@@ -32,7 +33,7 @@ def _norm(tensor: torch.Tensor) -> float:
 
 
 def compare(
-    actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
+    actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], precision: str = "model"
 ) -> Comparison:
     """`expected` must be finite, and `inputs` as they were before the call."""
     if [(t.shape, t.dtype) for t in actual] != [(t.shape, t.dtype) for t in expected] or not all_finite(actual):
@@ -45,9 +46,10 @@ def compare(
         # A residual block's output is mostly its input, which would hide a wrong block.
         change = min([size, *(_norm(reference - given) for given in inputs if given.shape == wanted.shape)])
         difference = _norm(got.float() - reference)
-        tolerance = _TOLERANCE.get(dtype, 0.0)
+        tolerance = max(_TOLERANCE.get(dtype, 0.0), _ASKED_TOLERANCE.get(precision, 0.0))
         if wanted.is_cuda:
-            tolerance = max(tolerance, _TF32_TOLERANCE)
+            tolerance = max(tolerance, _ASKED_TOLERANCE = {"fp16": 2e-2, "bf16": 6e-2, "int8": 0.15}
+_TF32_TOLERANCE)
         rounding = torch.finfo(dtype).eps * _ROUNDINGS.get(dtype, 1.0) if dtype.is_floating_point else 0.0
         acceptable = acceptable and difference <= tolerance * change + rounding * size
         worst = max(worst, difference / (change or size or 1.0))

@@ -41,7 +41,12 @@ class Request(TypedDict):
     """Whether attention must go through the user's own function, out of the compiler's sight."""
 
 
-class BuildTask(TypedDict):
+class _BuildOptions(TypedDict, total=False):
+    precision: str
+    """Of the matrix work. Absent for the model's own."""
+
+
+class BuildTask(_BuildOptions):
     request: Request
     dynamic: list[list[int]]
     """For each input, the dimensions that may vary."""

@@ -9,7 +9,7 @@ from ..runtime import choices
 from ..runtime.choices import Choices, Options
 
 CATEGORY = "Kiln"
-_OPTIONS = io.Custom("KILN_OPTIONS")
+OPTIONS = io.Custom("KILN_OPTIONS")
 
 
 def _compile_schema(node_id: str, title: str, kind: Any, name: str) -> Any:
@@ -35,7 +35,7 @@ def _compile_schema(node_id: str, title: str, kind: Any, name: str) -> Any:
                 options=list(choices.ON_FAILURE),
                 tooltip="fallback renders uncompiled and warns. error ends the prompt with the reason.",
             ),
-            _OPTIONS.Input("options", optional=True, tooltip="Limits and shapes, from a Kiln Options node."),
+            OPTIONS.Input("options", optional=True, tooltip="Limits and shapes, from a Kiln Options node."),
         ],
         outputs=[kind.Output()],
         hidden=[io.Hidden.unique_id],
@@ -103,15 +103,23 @@ class KilnOptions(io.ComfyNode):
                     tooltip="The most RAM that a build may use, from 0.1. 0 takes it from what is free.",
                 ),
                 io.Combo.Input(
-                    "precision", options=list(choices.PRECISIONS), tooltip="model computes as ComfyUI would."
+                    "precision",
+                    options=list(choices.PRECISIONS),
+                    tooltip="model computes as ComfyUI would. The others trade accuracy for speed in the matrix work.",
                 ),
                 io.Combo.Input(
                     "shapes",
                     options=list(choices.SHAPES),
                     tooltip="auto builds for one size first, and for all sizes once it has seen a second.",
                 ),
+                io.Combo.Input(
+                    "effort",
+                    options=list(choices.EFFORTS),
+                    optional=True,
+                    tooltip="high lets GPU compilers time many kernels and keep the best. Builds take far longer.",
+                ),
             ],
-            outputs=[_OPTIONS.Output(display_name="options")],
+            outputs=[OPTIONS.Output(display_name="options")],
         )
 
     @classmethod

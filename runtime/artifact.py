@@ -61,4 +61,4 @@ class Artifact:
         """Overwrite the inputs that the block would have overwritten, and give what it would have returned."""
         for index, value in zip(self.written, outputs, strict=False):
             call.tensors[index].copy_(value)
-        return decode(self.entry.meta["returned"], [*call.tensors, *outputs[len(self.written) :]])
+        return call.settle(decode(self.entry.meta["returned"], [*call.tensors, *outputs[len(self.written) :]]))

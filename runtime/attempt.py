@@ -144,7 +144,7 @@ class Attempts:
 
     def _publish(self, order: Order, rung: Rung, answer: Answer) -> None:
         engine, record = self._engine, answer.record
-        meta = {**record, "kiln": __version__, "why": order.why}
+        meta = {**record, "kiln": __version__, "why": order.why, "build_s": order.spent_s}
         try:
             entry = engine.cache.own.publish(
                 rung.key, digest(record["guards"]), answer.folder / messages.ARTIFACT, meta

@@ -8,7 +8,8 @@ from .settings import DEFAULT, Settings
 AUTO = "auto"
 MODES = ("background", "wait")
 ON_FAILURE = ("fallback", "error")
-PRECISIONS = ("model",)
+PRECISIONS = ("model", "bf16", "fp16", "int8")
+EFFORTS = ("normal", "high")
 SHAPES = (AUTO, "static", "dynamic")
 DEFAULT_TIMEOUT_S = 600
 LEAST_MEMORY_GB = 0.1
@@ -21,6 +22,7 @@ class Options:
     """0 takes the cap from free memory."""
     precision: str = PRECISIONS[0]
     shapes: str = SHAPES[0]
+    effort: str = EFFORTS[0]
 
     def __post_init__(self) -> None:
         if not (self.memory_gb == 0 or self.memory_gb >= LEAST_MEMORY_GB):

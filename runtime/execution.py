@@ -65,8 +65,8 @@ class Reference:
     def can_judge(self) -> bool:
         return all_finite(self.outputs)
 
-    def judge(self, outputs: Sequence[torch.Tensor], call: Call) -> Comparison:
-        return compare(outputs if self.has_same_form else [], self.outputs, call.tensors)
+    def judge(self, outputs: Sequence[torch.Tensor], call: Call, precision: str) -> Comparison:
+        return compare(outputs if self.has_same_form else [], self.outputs, call.tensors, precision)
 
 
 def run_reference(artifact: Artifact, call: Call, eager: Forward, options: Options) -> Reference:
@@ -79,5 +79,5 @@ def run_reference(artifact: Artifact, call: Call, eager: Forward, options: Optio
     returned: Any = eager(*args, **kwargs)
     seconds = synchronised_clock(call.device) - started
     known = list(copies)
-    has_same_form = encode(returned, known) == frozen(artifact.entry.meta["returned"])
+    has_same_form = encode(call.outcome(returned, args, kwargs), known) == frozen(artifact.entry.meta["returned"])
     return Reference([*(copies[index] for index in artifact.written), *known[len(copies) :]], seconds, has_same_form)

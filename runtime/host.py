@@ -102,6 +102,11 @@ def dequantised(layer: torch.nn.Module, weight: torch.Tensor) -> torch.Tensor:
     return weight
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether ComfyUI is recording a CUDA graph of its own, which would keep addresses that are not Kiln's to give."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def compiles_fp8(device: torch.device) -> bool:
     return device.type == "cpu" or bool(comfy.model_management.supports_fp8_compute(device))
 

@@ -40,7 +40,12 @@ def _offer(settings: Settings, choices: Choices, name: str, device: torch.device
     )
     try:
         recipes = ladder(settings, name, device)
-        parts = {**backend.key_parts(device, settings.target), "flags": " ".join(settings.flags.get(name, ()))}
+        tuning = [flag for recipe in recipes for flag in recipe.tuning if in_force["effort"][0] == "high"]
+        if tuning:
+            # The owner's flags come last, and so they count.
+            recipes = [replace(recipe, flags=recipe.tuning + recipe.flags) for recipe in recipes]
+        flags = " ".join([*tuning, *settings.flags.get(name, ())])
+        parts = {**backend.key_parts(device, settings.target), "flags": flags, "precision": in_force["precision"][0]}
     except backends.UnsupportedError as error:
         failure = Failure("unavailable", name, _EVERY_REGION, "probe", str(error), "Choose auto as the backend.")
         return Offer(name, device, [], {}, circumstances, unavailable=failure)

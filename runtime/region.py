@@ -41,7 +41,7 @@ class Region:
             return forward(*args, **kwargs)
         try:
             call = Call(self._class, args, kwargs)
-            if call.is_light:
+            if call.is_light or host.is_capturing(call.device):
                 return forward(*args, **kwargs)
             route = self._route(call, forward)
             if route.artifact is not None:
@@ -129,7 +129,7 @@ class Region:
         artifact.drop_files()
         if outputs is None:
             return None
-        comparison = reference.judge(outputs, call)
+        comparison = reference.judge(outputs, call, artifact.entry.key.parts["precision"])
         if not comparison.acceptable:
             self._run.reject(route, "mismatch", "verify", str(comparison))
             return None

@@ -22,6 +22,8 @@ class Row:
     eager_s: float | None
     speedup: float | None
     rebuilt: str
+    build: tuple[str, float] | None
+    """The artifact's id and the seconds that it took to build."""
 
     @classmethod
     def of(cls, route: Route) -> "Row":
@@ -40,6 +42,7 @@ class Row:
             error=checked.error if checked else None,
             eager_s=checked.eager_s if checked else None,
             speedup=route.speedup or (checked.eager_s / checked.compiled_s if checked else None),
+            build=(artifact.entry.id, artifact.entry.meta["build_s"]) if artifact else None,
             rebuilt=artifact.entry.meta["why"] if artifact else "",
         )
 

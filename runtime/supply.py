@@ -117,6 +117,7 @@ class Supply:
             "flags": list(recipe.flags),
             "target": self._engine.settings.target,
             "cut": None,
+            "precision": self.offer.key_parts["precision"],
         }
         return Rung(key, recipe, task)
 

@@ -19,11 +19,17 @@ def wrap_model(patcher: Any, choices: Choices) -> Any:
     """A clone that samples through Kiln. Of two Kiln nodes in a chain, the later one counts."""
     if engine().settings.mode == "off":
         return patcher
+    clone, sampling = unwrapped(patcher), _Sampling(choices)
+    clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, _KEY, sampling.sample)
+    clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, _KEY, sampling.apply)
+    return clone
+
+
+def unwrapped(patcher: Any) -> Any:
+    """A clone that samples without Kiln."""
     clone = patcher.clone()
-    sampling = _Sampling(choices)
-    for kind, wrapper in ((WrappersMP.OUTER_SAMPLE, sampling.sample), (WrappersMP.APPLY_MODEL, sampling.apply)):
+    for kind in (WrappersMP.OUTER_SAMPLE, WrappersMP.APPLY_MODEL):
         clone.remove_wrappers_with_key(kind, _KEY)
-        clone.add_wrapper_with_key(kind, _KEY, wrapper)
     return clone
 
 

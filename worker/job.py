@@ -12,6 +12,7 @@ from ..contract import Uncompilable, messages
 from ..contract.comparison import all_finite, compare
 from . import errors
 from .cut import cut_out, operations
+from .precision import lower_precision
 from .size_guards import size_guards
 from .trace import Trace
 
@@ -36,6 +37,8 @@ def run(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], None])
             raise
         traceback.print_exc()
         return {"guards": trace.guards(), "declined": f"it cannot be traced ({errors.describe(error)['detail']})"}
+    precision = task.get("precision", "model")
+    lower_precision(program, precision)
     tensors, input_count = [*trace.inputs, *trace.weights], len(trace.inputs)
     (folder / messages.OPERATIONS).write_text(str(len(operations(program))), encoding="utf-8")
     if task["cut"] is not None:
@@ -50,7 +53,7 @@ def run(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], None])
     if task["target"] is None:
         on_stage("trial")
         backend = backends.backend(task["backend"])
-        _try(backend.load(artifact, handle, trace.device), tensors, input_count, expected)
+        _try(backend.load(artifact, handle, trace.device), tensors, input_count, expected, precision)
         backend.release_memory()
 
     compute_dtype = next((tensor.dtype for tensor in trace.inputs if tensor.is_floating_point()), None)
@@ -65,11 +68,11 @@ def run(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], None])
 
 
 def _try(
-    program: backends.Program, tensors: list[torch.Tensor], input_count: int, expected: Sequence[torch.Tensor]
+    program: backends.Program, tensors: list[torch.Tensor], input_count: int, expected: Sequence[torch.Tensor], precision: str
 ) -> None:
     originals = [tensor.clone() for tensor in tensors[:input_count]]
     actual = program(list(tensors))
     if not all(map(torch.equal, originals, tensors)):
         raise errors.MismatchError("on random data it wrote to its inputs")
-    if all_finite(expected) and not (comparison := compare(actual, expected, originals)).acceptable:
+    if all_finite(expected) and not (comparison := compare(actual, expected, originals, precision)).acceptable:
         raise errors.MismatchError(f"on random data {comparison}")
