@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import sys
 from functools import cached_property
 from pathlib import Path
@@ -31,6 +32,10 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_json_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON, and progress to stderr")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun if number == 1 else re.sub('y$', 'ie', noun) + 's'}"
 
 
 def is_comfyui(folder: Path) -> bool:
@@ -65,7 +70,7 @@ class Context:
     def settings(self) -> Settings:
         settings = load_settings(self.home)
         for problem in settings.problems:
-            print(f"kiln: {problem}", file=sys.stderr)
+            self.warn(problem)
         return settings
 
     @cached_property
@@ -89,7 +94,10 @@ class Context:
     def answer(self, data: dict[str, Any], text: str) -> None:
         print(json.dumps(data, indent=2, default=str) if self._options.json else text)
 
-    def fail(self, message: str) -> None:
+    def warn(self, message: str) -> None:
         print(f"kiln: {message}", file=sys.stderr)
+
+    def fail(self, message: str) -> None:
+        self.warn(message)
         if self._options.json:
             print(json.dumps({"error": message}))

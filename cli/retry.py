@@ -4,7 +4,7 @@ import argparse
 import os
 
 from ..runtime.ledger import Ledger
-from .context import SUCCESS, Context, add_common_arguments
+from .context import SUCCESS, Context, add_common_arguments, counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +16,6 @@ def run(options: argparse.Namespace, context: Context) -> int:
     count = ledger.forget_failures()
     ledger.announce_retry(os.urandom(8).hex())
     context.answer(
-        {"forgotten": count}, f"Forgot {count} failures in {context.cache.own.root}. The next run tries again."
+        {"forgotten": count}, f"Forgot {counted(count, 'failure')} in {context.cache.own.root}. The next run tries again."
     )
     return SUCCESS

@@ -5,21 +5,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .context import FAILED, SUCCESS, Context, add_common_arguments
+from .numbers import at_least
 from .own_server import own_server
 from .workflow_file import Graph, parse_size, read_workflow, variant
-
-
-def _positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
 
 
 def add_workflow_arguments(parser: argparse.ArgumentParser, default_steps: int | None) -> None:
     parser.add_argument("workflow", type=Path, metavar="WORKFLOW.json", help="in the API's format")
     parser.add_argument("--size", type=parse_size, action="append", metavar="WxH", help="in pixels; may be repeated")
     steps = f"sampling steps (default: {default_steps or 'as in the workflow'})"
-    parser.add_argument("--steps", type=_positive, default=default_steps, help=steps)
+    parser.add_argument("--steps", type=at_least(1), default=default_steps, help=steps)
     add_common_arguments(parser)
     parser.set_defaults(comfyui_flags=[])
     parser.epilog = "Flags for ComfyUI go last, after --."

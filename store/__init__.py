@@ -1,8 +1,9 @@
 """The artifact cache: keys, atomic publishing, build locks, notes and eviction. See docs/cache.md."""
 
+from .archive import Packed, unpack_archive, write_archive
 from .claim import Claim
 from .entry import Entry, Listed
-from .errors import StoreError
+from .errors import ArchiveError, StoreError
 from .identity import machine_id
 from .key import Key
 from .records import FORMAT_VERSION
@@ -11,14 +12,18 @@ from .store import Store
 
 __all__ = [
     "FORMAT_VERSION",
+    "ArchiveError",
     "Claim",
     "Entry",
     "Key",
     "Listed",
+    "Packed",
     "Scratch",
     "Store",
     "StoreError",
     "abandoned_scratch",
     "machine_id",
     "sweep_scratch",
+    "unpack_archive",
+    "write_archive",
 ]

@@ -1,4 +1,4 @@
-"""The store's one exception."""
+"""The store's exceptions."""
 
 import errno
 
@@ -9,6 +9,14 @@ class StoreError(Exception):
     def __init__(self, message: str, *, disk_full: bool = False) -> None:
         super().__init__(message)
         self.disk_full = disk_full
+
+
+class ArchiveError(Exception):
+    """An archive is refused. The text says why, as in "it is damaged"."""
+
+    def __init__(self, message: str, *, too_large: bool = False) -> None:
+        super().__init__(message)
+        self.too_large = too_large
 
 
 def is_disk_full(error: OSError) -> bool:

@@ -1,0 +1,173 @@
+"""`kiln cache list|prune|export|import`"""
+
+import argparse
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+from ..runtime.cache import GB
+from ..runtime.ledger import Ledger
+from ..store import ArchiveError, Entry, Listed, Packed, Scratch, Store, StoreError, unpack_archive, write_archive
+from .context import FAILED, SUCCESS, CommandError, Context, add_common_arguments, counted
+from .numbers import at_least
+
+_DAY_S = 24 * 3600
+_MB = 1 << 20
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+
+    def add(name: str, act: object, summary: str) -> argparse.ArgumentParser:
+        action = actions.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        action.set_defaults(act=act)
+        add_common_arguments(action)
+        return action
+
+    add("list", _list, "show the entries, the latest used first")
+    prune = add("prune", _prune, "delete the least recently used entries")
+    prune.add_argument("--max-gb", type=at_least(0.0), metavar="GB", help="keep this much (default: cache_gb)")
+    prune.add_argument("--unused-days", type=at_least(0.0), metavar="DAYS", help="delete what was unused for so long")
+    prune.add_argument("--dry-run", action="store_true", help="only show what would go")
+    export = add("export", _export, "write the entries and their timings to a zip file")
+    export.add_argument("archive", type=Path, metavar="FILE")
+    take = add("import", _import, "add the entries of a zip file that you trust")
+    take.add_argument("archive", type=Path, metavar="FILE")
+    take.add_argument("--max-gb", type=at_least(0.0), metavar="GB", help="refuse more than this (default: cache_gb)")
+
+
+def run(options: argparse.Namespace, context: Context) -> int:
+    # Not `context.cache`, which would put another folder in the place of a read-only one.
+    options.act(options, context, Store(context.cache_folder, int(context.settings.cache_gb * GB)))
+    return SUCCESS
+
+
+def _list(_: argparse.Namespace, context: Context, store: Store) -> None:
+    listing = store.listing()
+    data = {"folder": store.root, "max_bytes": store.max_bytes, **_described(listing)}
+    total = f"{_amount(listing)} in {store.root}, which may take {context.settings.cache_gb:g} GB."
+    context.answer(data, "\n".join([*_table(listing), total]))
+
+
+def _prune(options: argparse.Namespace, context: Context, store: Store) -> None:
+    if not options.dry_run:
+        store.sweep()
+    room = store.max_bytes if options.max_gb is None else options.max_gb * GB
+    oldest = -math.inf if options.unused_days is None else time.time() - options.unused_days * _DAY_S
+    chosen = []
+    for listed in store.listing():
+        room -= listed.size_bytes
+        if room < 0 or listed.last_used < oldest:
+            chosen.append(listed)
+    if not options.dry_run:
+        for listed in chosen:
+            store.remove(listed.entry)
+        if left := {listed.entry.id for listed in chosen} & {listed.entry.id for listed in store.listing()}:
+            raise CommandError(f"{counted(len(left), 'entry')} in {store.root} could not be deleted.", FAILED)
+    total = f"{'Would delete' if options.dry_run else 'Deleted'} {_amount(chosen)} from {store.root}."
+    context.answer({"dry_run": options.dry_run, **_described(chosen)}, "\n".join([*_table(chosen), total]))
+
+
+def _export(options: argparse.Namespace, context: Context, store: Store) -> None:
+    path: Path = options.archive
+    if path.is_dir() or not path.parent.is_dir():
+        raise CommandError(f"{path} cannot be written: name a file in a folder that exists.")
+    # The least recently used first, so that an import keeps the order.
+    if not (entries := [listed.entry for listed in reversed(store.listing())]):
+        raise CommandError(f"The cache in {store.root} is empty, so there is nothing to export.", FAILED)
+    ledger = Ledger(context.cache)
+    trusted = [(entry, {"speedup": ledger.speedup(entry)}) for entry in entries if not ledger.rejection(entry)]
+    try:
+        count = len(write_archive(path, trusted))
+    except OSError as error:
+        raise CommandError(f"{path} could not be written: {error}.", FAILED) from error
+    left_out = len(entries) - count
+    text = f"Wrote {counted(count, 'entry')} to {path}."
+    if left_out:
+        text += f" Left out {left_out}: damaged, or rejected by this machine."
+    context.answer({"archive": path.absolute(), "exported": count, "left_out": left_out}, text)
+
+
+def _import(options: argparse.Namespace, context: Context, store: Store) -> None:
+    path: Path = options.archive
+    if not path.is_file():
+        raise CommandError(f"There is no file {path}.")
+    if not store.writable():
+        raise CommandError(f"The cache {store.root} cannot be written.", FAILED)
+    context.warn("Artifacts are machine code that ComfyUI will run. Import only archives from people you trust.")
+    limit = store.max_bytes if options.max_gb is None else int(options.max_gb * GB)
+    ledger = Ledger(context.cache)
+    with Scratch(context.temp) as scratch:
+        try:
+            unpacked = unpack_archive(path, scratch.path, limit)
+            speedups = list(map(_speedup, unpacked))
+        except ArchiveError as error:
+            advice = " Raise it with --max-gb or the setting cache_gb." if error.too_large else ""
+            raise CommandError(f"Nothing was imported from {path}: {error}.{advice}") from error
+        added, entries = 0, []
+        for packed, speedup in zip(unpacked, speedups, strict=True):
+            # One that is here already keeps its id, and so what this machine has learnt about it.
+            if (entry := next(filter(packed.is_same_as, store.lookup(packed.key)), None)) is None:
+                entry, added = _publish(store, packed), added + 1
+            if speedup is not None and ledger.speedup(entry) is None:
+                ledger.note_speedup(entry, speedup)
+            entries.append(entry.id)
+    present = len(entries) - added
+    if evicted := set(entries) - {listed.entry.id for listed in store.listing()}:
+        message = f"{len(evicted)} of the archive's {len(entries)} entries do not fit. Raise the setting cache_gb."
+        raise CommandError(message, FAILED)
+    text = f"Imported {counted(added, 'entry')} into {store.root}; {present} already there."
+    context.answer({"folder": store.root, "imported": added, "present": present}, text)
+
+
+def _speedup(packed: Packed) -> float | None:
+    speedup = packed.notes.get("speedup")
+    if speedup is not None and not (isinstance(speedup, (int, float)) and 0 < speedup < math.inf):
+        raise ArchiveError(f"it gives {speedup!r} as a speed-up")
+    return speedup
+
+
+def _publish(store: Store, packed: Packed) -> Entry:
+    try:
+        return store.publish(packed.key, packed.variant, packed.path, packed.meta)
+    except StoreError as error:
+        raise CommandError(str(error), FAILED) from error
+
+
+def _described(listing: list[Listed]) -> dict[str, Any]:
+    entries = [
+        {
+            "id": listed.entry.id,
+            "recipe": listed.entry.meta.get("recipe"),
+            "size_bytes": listed.size_bytes,
+            "last_used": listed.last_used,
+            "key": dict(listed.entry.key.parts),
+        }
+        for listed in listing
+    ]
+    return {"size_bytes": sum(listed.size_bytes for listed in listing), "entries": entries}
+
+
+def _amount(listing: list[Listed]) -> str:
+    return f"{counted(len(listing), 'entry')} ({sum(listed.size_bytes for listed in listing) / _MB:.1f} MB)"
+
+
+def _table(listing: list[Listed]) -> list[str]:
+    rows = [("REGION", "BACKEND", "RECIPE", "TARGET", "WEIGHTS", "MB", "LAST USED")]
+    for listed in listing:
+        parts = listed.entry.key.parts
+        hardware = parts.get("gpu") or parts.get("target", "cpu")
+        rows.append(
+            (
+                parts.get("region", ""),
+                parts.get("backend", ""),
+                str(listed.entry.meta.get("recipe", "not compilable")),
+                "cpu" if hardware.startswith("cpu") else hardware,  # without its long list of features
+                parts.get("weight types", ""),
+                f"{listed.size_bytes / _MB:.1f}",
+                time.strftime("%Y-%m-%d %H:%M", time.localtime(listed.last_used)),
+            )
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] if listing else []
