@@ -13,6 +13,8 @@ from torch._inductor.codecache import write_atomic
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
+_QUIET = "-w"  # torch's headers give thousands of warnings, which take time and would bury an error
+
 _PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>\n"
 
 _PREAMBLE = """#include <string>
@@ -43,17 +45,17 @@ class Compiler(ThreadPoolExecutor):
 
     def standalone_library(self, files: Mapping[str, str], main: str, flags: Sequence[str]) -> Future[Path]:
         """For sources that need nothing from torch but its OpenMP runtime."""
-        return self._start(files, main, "library", cpp_builder.CppTorchOptions(extra_flags=flags, warning_all=False))
+        return self._start(files, main, "library", cpp_builder.CppTorchOptions(extra_flags=[*flags, _QUIET]))
 
     def prefix_header(self) -> Future[Path] | None:
         """Precompiles the header of Inductor's kernels, which takes longer to read than they take to compile."""
         if sys.platform == "win32":  # Inductor's builder cannot
             return None
-        options = cpp_builder.CppTorchOptions(pick_vec_isa(), precompiling=True, warning_all=False)
+        options = cpp_builder.CppTorchOptions(pick_vec_isa(), precompiling=True, extra_flags=[_QUIET])
         return self._start({"prefix.h": _PREFIX}, "prefix.h", "prefix.h", options)
 
     def fused_library(self, kernels: str, header: Future[Path] | None) -> Future[Path]:
-        options = cpp_builder.CppTorchOptions(pick_vec_isa(), warning_all=False)
+        options = cpp_builder.CppTorchOptions(pick_vec_isa(), extra_flags=[_QUIET])
         # Some toolchains, such as conda's clang, add linker flags that make precompiling fail. It only saves time.
         if header is not None and header.exception() is None:
             compiled = header.result()
