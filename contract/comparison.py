@@ -33,7 +33,10 @@ def _norm(tensor: torch.Tensor) -> float:
 
 
 def compare(
-    actual: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], precision: str = "model"
+    actual: Sequence[torch.Tensor],
+    expected: Sequence[torch.Tensor],
+    inputs: Sequence[torch.Tensor],
+    precision: str = "model",
 ) -> Comparison:
     """`expected` must be finite, and `inputs` as they were before the call."""
     if [(t.shape, t.dtype) for t in actual] != [(t.shape, t.dtype) for t in expected] or not all_finite(actual):
@@ -48,8 +51,7 @@ def compare(
         difference = _norm(got.float() - reference)
         tolerance = max(_TOLERANCE.get(dtype, 0.0), _ASKED_TOLERANCE.get(precision, 0.0))
         if wanted.is_cuda:
-            tolerance = max(tolerance, _ASKED_TOLERANCE = {"fp16": 2e-2, "bf16": 6e-2, "int8": 0.15}
-_TF32_TOLERANCE)
+            tolerance = max(tolerance, _TF32_TOLERANCE)
         rounding = torch.finfo(dtype).eps * _ROUNDINGS.get(dtype, 1.0) if dtype.is_floating_point else 0.0
         acceptable = acceptable and difference <= tolerance * change + rounding * size
         worst = max(worst, difference / (change or size or 1.0))

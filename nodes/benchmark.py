@@ -23,7 +23,12 @@ class KilnBenchmark(io.ComfyNode):
                     "steps", default=20, min=1, max=10000, optional=True, tooltip="Of one picture, for the break-even."
                 ),
                 io.Float.Input(
-                    "cfg", default=1.0, min=0.0, max=100.0, optional=True, tooltip="Any value but 1 doubles a step's work."
+                    "cfg",
+                    default=1.0,
+                    min=0.0,
+                    max=100.0,
+                    optional=True,
+                    tooltip="Any value but 1 doubles a step's work.",
                 ),
                 OPTIONS.Input("options", optional=True, tooltip="Limits, precision and shapes for the builds."),
             ],
@@ -33,7 +38,9 @@ class KilnBenchmark(io.ComfyNode):
         )
 
     @classmethod
-    def execute(cls, model: Any, positive: Any, latent: Any, steps: int = 20, cfg: float = 1.0, options: Any = None) -> Any:
+    def execute(
+        cls, model: Any, positive: Any, latent: Any, steps: int = 20, cfg: float = 1.0, options: Any = None
+    ) -> Any:
         import numpy
         import torch
 

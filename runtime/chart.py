@@ -22,7 +22,9 @@ def bar_chart(groups: Mapping[str, Mapping[str, float]]) -> Image.Image:
             middle += _ROW
             right = left + room * seconds / slowest
             draw.text((left - 12, middle), name, _INK, font, anchor="rm")
-            draw.rectangle((left, middle - _BAR / 2, right, middle + _BAR / 2), _FASTEST if seconds == fastest else _OTHER)
+            draw.rectangle(
+                (left, middle - _BAR / 2, right, middle + _BAR / 2), _FASTEST if seconds == fastest else _OTHER
+            )
             draw.text((right + 10, middle), f"{seconds:.3g} s  ({baseline / seconds:.2f}x)", _INK, font, anchor="lm")
         middle += 1.5 * _ROW
     return image

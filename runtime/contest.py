@@ -110,5 +110,7 @@ def as_table(contenders: list[Contender], steps_per_picture: int) -> str:
             saved_s = (eager.seconds - row.seconds) * steps_per_picture
             pictures = math.ceil(row.build_s / saved_s) if saved_s > 0 else "never"
             speed = f"{row.seconds:.3g} | {eager.seconds / row.seconds:.2f}×"
-            lines.append(f"| {row.name} | {speed} | {row.share:.0%} | {row.error:.1e} | {row.build_s:.0f} s | {pictures} |")
+            lines.append(
+                f"| {row.name} | {speed} | {row.share:.0%} | {row.error:.1e} | {row.build_s:.0f} s | {pictures} |"
+            )
     return "\n".join([*lines, *(f"\n{row.name} was not timed: {row.absent}" for row in others if row.absent)])

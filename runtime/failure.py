@@ -37,13 +37,17 @@ class Failure:
     """In place of the usual advice for its kind."""
     reproducer: str = ""
 
+    @property
+    def remedy(self) -> str:
+        return self.advice or _ADVICE[self.kind]
+
     def explain(self, *, falls_back: bool = True) -> str:
         when = _STAGES.get(self.stage, f"at the stage {self.stage}")
         instead = "It runs uncompiled, so the picture is not affected." if falls_back else "on_failure is set to error."
         sentences = [
             f"{self.region} failed with {self.backend} {when} ({self.kind}): {self.cause.rstrip('.')}.",
             instead,
-            self.advice or _ADVICE[self.kind],
+            self.remedy,
             self.reproducer and f"Reproducer: {self.reproducer}",
         ]
         return " ".join(filter(None, sentences))

@@ -1,6 +1,7 @@
 """All that the runtime asks of ComfyUI, and so the one place where its versions differ."""
 
 import contextlib
+import html
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -162,7 +163,8 @@ def prompt_id() -> str | None:
 
 def show_on_node(node_id: str | None, text: str) -> None:
     if node_id is not None and (server := _server()):
-        server.send_progress_text(text, node_id)
+        # Some front ends show this text as HTML.
+        server.send_progress_text(html.escape(text, quote=False), node_id)
 
 
 def version() -> str:

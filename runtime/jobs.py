@@ -39,6 +39,8 @@ class Job:
         failure = self.failure and {
             "kind": self.failure.kind,
             "message": self.failure.explain(),
+            "cause": self.failure.cause,
+            "advice": self.failure.remedy,
             "reproducer": self.failure.reproducer or None,
         }
         return {**vars(self), "stage": stage, "pass": compiler_pass, "failure": failure}

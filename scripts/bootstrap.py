@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import venv
+from collections.abc import Sequence
 from pathlib import Path
 
 from locations import PACK_ROOT, PINNED_COMFYUI, VENV, comfyui_path
@@ -17,22 +18,25 @@ from pinned_comfyui import fetch_comfyui
 TORCH = ["torch==2.14.1", "torchvision==0.29.1"]
 # No torchaudio release declares this torch, and ComfyUI only needs the import to succeed.
 TORCHAUDIO = "torchaudio==2.11.1"
-TOOLS = ["pytest==9.2.0", "ruff==0.17.8", "mypy==2.5.0", "types-psutil"]
+TOOLS = ["pytest==9.2.0", "ruff==0.17.8", "mypy==2.5.0", "types-psutil", "playwright==1.66.1"]
 COMPILERS = ["iree-base-compiler==3.14.0", "iree-base-runtime==3.14.0"]
 # ComfyUI 0.3.75 imports it without listing it.
 UNDECLARED = ["requests"]
 INSTALLED_SEPARATELY = {"torch", "torchvision", "torchaudio"}
-BROWSER_ONLY = {"comfyui-frontend-package", "comfyui-workflow-templates", "comfyui-embedded-docs"}
+BROWSER_ONLY = {"comfyui-workflow-templates", "comfyui-embedded-docs"}
 
 READY_MARKER = "KILN_ENVIRONMENT_READY"
 
 
-def enter_environment() -> None:
-    """Set up what is missing and run the calling script again there. Returns only in that second run."""
+def enter_environment(extras: Sequence[str] = ()) -> None:
+    """Set up what is missing and run the calling script again there. Returns only in that second run.
+
+    `extras` are packages that only this script needs. They are installed without their dependencies.
+    """
     if os.environ.pop(READY_MARKER, None):
         return
     try:
-        python = _prepare()
+        python = _prepare(extras)
     except (FileNotFoundError, subprocess.CalledProcessError) as error:
         raise SystemExit(f"Set-up failed: {error}") from error
     with subprocess.Popen([python, *sys.argv], env={**os.environ, READY_MARKER: "1"}) as script:
@@ -44,7 +48,7 @@ def enter_environment() -> None:
                 continue
 
 
-def _prepare() -> str:
+def _prepare(extras: Sequence[str]) -> str:
     named = os.environ.get("KILN_PYTHON")
     python = _find_interpreter(named) if named else _create_venv()
     if not os.environ.get("COMFYUI_PATH") and not PINNED_COMFYUI.exists():
@@ -52,6 +56,8 @@ def _prepare() -> str:
     comfyui = comfyui_path()
     if not named:
         _install(python, comfyui)
+        if extras:
+            subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-deps", *extras], check=True)
     return python
 
 

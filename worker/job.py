@@ -68,7 +68,11 @@ def run(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], None])
 
 
 def _try(
-    program: backends.Program, tensors: list[torch.Tensor], input_count: int, expected: Sequence[torch.Tensor], precision: str
+    program: backends.Program,
+    tensors: list[torch.Tensor],
+    input_count: int,
+    expected: Sequence[torch.Tensor],
+    precision: str,
 ) -> None:
     originals = [tensor.clone() for tensor in tensors[:input_count]]
     actual = program(list(tensors))

@@ -99,12 +99,15 @@ class ComfyServer:
         """The most bytes that the server's own process has held, on the "host" and on the "device"."""
         return dict(self.get("/harness/memory"))
 
-    def queue(self, graph: Graph) -> str:
-        """Write any seeded file that the graph names, then queue it. Returns the prompt's id."""
+    def write_seeded_files(self, graph: Graph) -> None:
         for node in graph.values():
             for value in node["inputs"].values():
                 if isinstance(value, str) and (file := SeededFile.from_name(value)):
                     file.ensure(self._models)
+
+    def queue(self, graph: Graph) -> str:
+        """Write any seeded file that the graph names, then queue it. Returns the prompt's id."""
+        self.write_seeded_files(graph)
         answer = self.post("/prompt", {"prompt": graph, "client_id": self._client_id})
         # ComfyUI accepts a graph with one valid output, and would silently skip the other branches.
         if answer["node_errors"]:
