@@ -58,11 +58,13 @@ def attention_function() -> Any:
     return comfy_attention.optimized_attention
 
 
-def attention_is_special(options: dict[str, Any] | None) -> bool:
+def attention_is_special(options: dict[str, Any] | None, has_bool_mask: bool = False) -> bool:
     """Whether the user's attention does more than exact attention does, as SageAttention and overrides may."""
     if options is not None and OVERRIDE in options:
         return True
-    return getattr(comfy_attention.optimized_attention, "__name__", "") not in _EXACT_ATTENTION
+    name = getattr(comfy_attention.optimized_attention, "__name__", "")
+    # ComfyUI's other kernels each read a boolean mask in a way of their own.
+    return name != "attention_pytorch" if has_bool_mask else name not in _EXACT_ATTENTION
 
 
 def plain_layer_class(name: str) -> type:
