@@ -1,0 +1,79 @@
+import pytest
+
+from comfyui_kiln.contract.sizes import sizes_fit
+from comfyui_kiln.runtime import keys
+
+
+def request(*shapes, **changes):
+    return {
+        "region": "Block",
+        "device": "cpu",
+        "skeleton": {"class": ["comfy.x", "Block"], "attributes": {"heads": ["int", 8]}},
+        "call": ["tuple"],
+        "inputs": [(list(shape), "float32") for shape in shapes or [(2, 256, 320)]],
+        "weights": [([320, 320], "float32")],
+        "options": {},
+        "opaque_attention": False,
+        **changes,
+    }
+
+
+def key(of, pattern=None, **parts):
+    pattern = pattern or [shape for shape, _ in of["inputs"]]
+    return keys.with_sizes({**keys.family_parts(of), "backend": "inductor", **parts}, pattern)
+
+
+@pytest.mark.parametrize(
+    ("changes", "parts"),
+    [
+        ({"skeleton": {"class": ["comfy.x", "Block"], "attributes": {"heads": ["int", 5]}}}, {"configuration"}),
+        ({"weights": [([320, 320], "float16")]}, {"weights", "weight types"}),
+        ({"inputs": [([2, 256, 320], "bfloat16")]}, {"input types"}),
+        ({"inputs": [([2, 128, 320], "float32")]}, {"sizes"}),
+        ({"call": ["tuple", ["float", 0.5]]}, {"arguments"}),
+        ({"opaque_attention": True}, {"attention"}),
+        ({"options": {"sigmas": ["opaque"]}}, set()),
+        ({"device": "cuda:1"}, set()),
+    ],
+)
+def test_what_changes_the_key_and_what_does_not(changes, parts):
+    assert key(request(**changes)).differences(key(request())).keys() == parts
+
+
+@pytest.mark.parametrize(
+    ("mode", "shape", "earlier", "expected"),
+    [
+        ("auto", (2, 77, 768), [], [2, 77, 768]),
+        ("auto", (2, 154, 768), [[2, 77, 768]], [2, None, 768]),
+        ("auto", (2, 320, 64, 80), [[2, 320, 64, 64]], [2, 320, None, None]),
+        ("auto", (4, 77, 768), [[2, None, 768]], [None, None, 768]),
+        ("auto", (1, 77, 768), [[None, 77, 768]], [1, 77, 768]),
+        ("static", (2, 154, 768), [[2, 77, 768]], [2, 154, 768]),
+        ("dynamic", (1, 154, 768), [], [1, None, None]),
+    ],
+)
+def test_which_sizes_may_vary(mode, shape, earlier, expected):
+    assert keys.choose_pattern(mode, request(shape), [[pattern] for pattern in earlier]) == [expected]
+
+
+def test_a_varying_size_is_never_one():
+    assert keys.admits([[None, 8]], [[3, 8]])
+    assert not keys.admits([[None, 8]], [[1, 8]])
+    assert not keys.admits([[None, 8]], [[3, 9]])
+
+
+def test_a_rebuild_is_explained_by_the_nearest_key():
+    before, now = request((2, 256, 320), (2, 77, 768)), request((2, 256, 320), (2, 154, 768))
+    far = key(request((4, 1024, 320), (4, 77, 768)))
+    names = ["x", "context"]
+    assert keys.explain_rebuild(key(now), now, names, [far, key(before)]) == "text length 77 → 154"
+    assert keys.explain_rebuild(key(now, flags="-O3"), now, names, [key(now)]) == "flags none → -O3"
+    assert keys.explain_rebuild(key(now), now, names, []) == ""
+
+
+def test_size_conditions():
+    same_batch = ["Equality", ["size", 0, 0], ["size", 1, 0]]
+    even = ["Equality", ["Mod", ["Add", ["size", 0, 1], 2], 2], 0]
+    assert sizes_fit([same_batch, even], [[2, 6], [2]])
+    assert not sizes_fit([same_batch, even], [[2, 6], [3]])
+    assert not sizes_fit([same_batch, even], [[2, 7], [2]])

@@ -1,0 +1,26 @@
+import pytest
+
+from comfyui_kiln.runtime.pace import Pace
+
+
+def after_steps(*seconds):
+    pace = Pace()
+    for step in seconds:
+        pace.note_compiled_step("sd", step, regions_eager_s=1.0)
+    return pace
+
+
+def test_fast_steps_and_single_slow_ones_cost_no_eager_step():
+    assert after_steps(0.6, 0.6, 0.6).reason_for_eager("sd") is None
+    assert after_steps(0.6, 5.0, 5.0, 0.6).reason_for_eager("sd") is None
+
+
+@pytest.mark.parametrize(("eager_s", "goes_back"), [(1.2, True), (2.5, False)])
+def test_slow_steps_are_set_against_a_real_eager_one(eager_s, goes_back):
+    pace = after_steps(2.0, 2.0, 2.0)
+    assert pace.reason_for_eager("sd")
+    assert pace.reason_for_eager("flux") is None
+    pace.note_eager_step("sd", eager_s)
+    for _ in range(3):
+        pace.note_compiled_step("sd", 2.0, regions_eager_s=1.0)
+    assert (pace.reason_for_eager("sd") is not None) == goes_back

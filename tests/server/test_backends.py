@@ -1,0 +1,134 @@
+"""IREE, TensorRT, and `auto`'s choice among the backends."""
+
+import json
+
+import numpy as np
+import pytest
+
+from comfyui_kiln.runtime.cache import Cache
+from comfyui_kiln.runtime.ledger import Ledger
+from comfyui_kiln.runtime.settings import Settings
+from harness import add_node, has_gpu, lora, relative_error
+from support.injection import copy_cache, entries, tamper
+from support.servers import start_server, warnings
+from support.twins import TOLERANCE, open_jobs, render_twins, settle, twin_workflow
+
+IREE = {"backend": "iree"}
+AUTO = {"backend": "auto"}
+
+
+@pytest.mark.parametrize("model", ["sd15", "sdxl", "flux", "wan"])
+def test_iree_is_right_and_follows_a_lora(server, model):
+    plain = render_twins(server, model, kiln=IREE, steps=1).assert_right_and_compiled()
+    assert "compiled with iree" in plain.report
+    patched = render_twins(server, model, kiln=IREE, steps=1, before=[lora(model)])
+    assert relative_error(patched.eager_latent, plain.eager_latent) > 10 * TOLERANCE
+    assert patched.assert_right_and_compiled().compiles == 0
+
+
+def test_a_flag_that_fails_costs_a_rung_and_that_is_remembered(tmp_path):
+    env = {"KILN_FLAGS": json.dumps({"iree": ["--iree-no-such-flag"]}), "CXX": tmp_path / "no-compiler"}
+    with start_server(tmp_path, env=env) as flagged:
+        twins = render_twins(flagged, kiln=IREE, steps=1)
+        assert twins.error < TOLERANCE
+        assert twins.share > 0.95
+        assert "iree (plain)" in twins.report
+        assert twins.failures
+        assert all("--iree-no-such-flag" in failure["message"] for failure in twins.failures)
+        assert render_twins(flagged, kiln=IREE, steps=1).jobs == []
+        assert warnings(flagged) == []
+
+
+@pytest.mark.skipif(has_gpu(), reason="this is about a machine without a GPU")
+def test_a_shared_workflow_that_names_tensorrt_renders_and_says_why(server):
+    reason = "TensorRT needs an NVIDIA GPU"
+    twins = render_twins(server, kiln={"backend": "tensorrt"})
+    assert np.array_equal(twins.latent, twins.eager_latent)
+    assert reason in twins.report
+    assert (
+        reason in render_twins(server, kiln={"backend": "tensorrt", "on_failure": "error"}, checked=False).result.error
+    )
+
+
+def test_auto_times_every_backend_and_keeps_the_fastest(warm_cache, tmp_path):
+    tamper(warm_cache, "BasicTransformerBlock", "__import__('time').sleep(1)")
+    with start_server(tmp_path, warm_cache) as server:
+        first = render_twins(server, kiln={**AUTO, "mode": "background"})
+        assert first.compiled == 0
+        assert "waits to be timed" in first.report
+        settle(server)
+        assert {(job["backend"], job["recipe"] == "timing") for job in server.status()["jobs"]} == {
+            ("inductor", True),
+            ("iree", False),
+            ("iree", True),
+        }
+
+    # Which is faster is the machine's business, so the remembered timings are set here.
+    ledger = Ledger(Cache(Settings(), warm_cache, tmp_path))
+    assert all(ledger.speedup(entry) for entry in entries(warm_cache))
+    (slowed,) = (e for e in entries(warm_cache, "BasicTransformerBlock") if e.key.parts["backend"] == "inductor")
+    assert ledger.speedup(slowed) < 1
+    timings = {("ResBlock", "inductor"): 2.0, ("ResBlock", "iree"): 1.5, ("BasicTransformerBlock", "iree"): 1.2}
+    for entry in entries(warm_cache):
+        if entry != slowed:
+            ledger.note_speedup(entry, timings.get((entry.key.parts["region"], entry.key.parts["backend"]), 0.9))
+
+    with start_server(tmp_path, warm_cache) as server:
+        twins = render_twins(server, kiln=AUTO)
+    assert twins.error < TOLERANCE
+    assert twins.jobs == []
+    choices = {line.split()[0]: line for line in twins.report.splitlines() if "calls compiled" in line}
+    assert "with inductor" in choices["ResBlock"]
+    assert "with iree" in choices["BasicTransformerBlock"]
+    assert "not compiled" in choices["Conv2d"]
+    assert "not faster than eager" in twins.report
+
+
+def test_auto_waits_for_the_likeliest_backend_only(cold, tmp_path):
+    cache = copy_cache(cold[0], tmp_path / "cache", without=["Conv2d"])
+    with start_server(tmp_path, cache) as server:
+        twins = render_twins(server, kiln=AUTO)
+        assert twins.error < TOLERANCE
+        assert twins.compiled > 0
+        assert twins.compiles == len(entries(cache, "Conv2d")) == 1
+        assert {job["backend"] for job in open_jobs(server)} == {"iree"}
+
+
+def test_auto_goes_back_to_eager_when_real_steps_get_slower(warm_cache, tmp_path):
+    tamper(warm_cache, "BasicTransformerBlock", "__import__('time').sleep(0.5)")
+    ledger = Ledger(Cache(Settings(), warm_cache, tmp_path))
+    for entry in entries(warm_cache):
+        ledger.note_speedup(entry, 2.0)
+    with start_server(tmp_path, warm_cache, env={"KILN_MODE": "cache-only"}) as server:
+        first = render_twins(server, kiln=AUTO, steps=6)
+        assert first.error < TOLERANCE
+        assert first.compiled > 0
+        assert "real steps were slower" in first.report
+        assert render_twins(server, kiln=AUTO).compiled == 0
+
+
+@pytest.mark.skipif(has_gpu(), reason="the rows differ on a GPU")
+def test_the_benchmark_node(server):
+    graph = {name: node for name, node in twin_workflow().items() if name in ("loader", "kiln", "positive", "empty")}
+    add_node(
+        graph, "benchmark", "KilnBenchmark", model=["kiln", 0], positive=["positive", 0], latent=["empty", 0], cfg=4.0
+    )
+    add_node(graph, "chart", "SaveImage", images=["benchmark", 1], filename_prefix="chart")
+    before = server.status()["calls"]["compiled"]
+    outputs = server.render(graph).checked().history["outputs"]
+    table = outputs["benchmark"]["text"][0]
+    rows = {
+        cells[1]: cells
+        for cells in ([cell.strip() for cell in line.split("|")] for line in table.splitlines())
+        if cells[1:]
+    }
+    assert server.status()["calls"]["compiled"] > before
+    for backend in ("inductor", "iree"):
+        _, _, seconds, speed, share, error, build, pictures, _ = rows[backend]
+        assert float(speed[:-1]) == pytest.approx(float(rows["eager"][2]) / float(seconds), abs=0.05)
+        assert share == "100%"
+        assert 0 < float(error) < TOLERANCE
+        assert float(build.split()[0]) > 0
+        assert pictures == "never" or int(pictures) > 0
+    assert "tensorrt was not timed: TensorRT needs an NVIDIA GPU" in table
+    assert server.output_path(outputs["chart"]["images"][0]).stat().st_size > 2000

@@ -1,0 +1,118 @@
+"""Other nodes' code runs as it would without Kiln, and what it does not touch stays compiled."""
+
+from pathlib import Path
+
+import pytest
+
+from harness import MAIN, PLAIN, add_node, relative_error
+from harness.graphs import sampler_id
+from support.injection import copy_cache
+from support.servers import patch, start_server
+from support.twins import TOLERANCE, render_twins, twin_workflow
+
+CHANGED = 5 * TOLERANCE
+SAGE = Path(__file__).parents[1] / "support" / "sage"
+
+
+def assert_patched(twins, earlier, share):
+    assert relative_error(twins.eager_latent, earlier.eager_latent) > CHANGED
+    return twins.assert_right_and_compiled(share)
+
+
+def assert_ran_as_in_eager(server):
+    runs = server.post("/test/runs")
+    assert runs[sampler_id(MAIN)] == runs[sampler_id(PLAIN)] > 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "share", "reason"),
+    [
+        ("image_prompt", 0.9, "the patch attn2 reaches it"),
+        ("attention_override", 0.7, ""),
+        ("instance_forward", 0.85, "another pack replaced forward on its FeedForward"),
+        ("class_forward", 0.7, "another pack replaced FeedForward.forward"),
+        ("attention_function", 0.7, "another pack replaced the attention function"),
+        ("torch_function", 0.6, "another pack replaced F.gelu"),
+        ("hook", 0.85, "a hook is registered on its Linear"),
+        ("mid_step_forward", 0.9, "another pack replaced forward on its FeedForward"),
+        ("step_cache", 0.99, ""),
+    ],
+)
+def test_a_patch_runs_with_its_current_values_as_often_as_in_eager(server, kiln, kind, share, reason):
+    previous = plain = render_twins(server, kiln=kiln)
+    server.post("/test/runs")
+    for place, strength in (("after", 3.0), ("before", -2.0)):
+        previous = assert_patched(render_twins(server, kiln=kiln, **{place: [patch(kind, strength)]}), previous, share)
+        assert_ran_as_in_eager(server)
+    assert previous.compiles == 0
+    if kiln["backend"] == "inductor":
+        assert reason in previous.report
+        assert reason or previous.eager == 0
+    again = render_twins(server, kiln=kiln).assert_right_and_compiled(0.99)
+    assert (again.compiles, relative_error(again.latent, plain.latent)) == (0, 0)
+
+
+@pytest.mark.parametrize("kind", ["image_prompt", "attention_function"])
+def test_a_patch_that_is_there_before_the_first_compile(server, cache, tmp_path, kiln, kind):
+    render_twins(server, kiln=kiln, after=[patch(kind, 3.0)])
+    copy_cache(cache, tmp_path / "cache", without=["BasicTransformerBlock", "CrossAttention"])
+    with start_server(tmp_path, tmp_path / "cache") as fresh:
+        patched = render_twins(fresh, kiln=kiln, after=[patch(kind, 3.0)])
+        assert_ran_as_in_eager(fresh)
+        assert_patched(patched, render_twins(fresh, kiln=kiln).assert_right_and_compiled(0.99), 0.7)
+
+
+@pytest.mark.parametrize(
+    ("model", "node", "share"),
+    [
+        ("sd15", ("PerturbedAttentionGuidance", {"scale": 3.0}), 0.9),
+        ("sd15", ("TomePatchModel", {"ratio": 0.5}), 0.7),
+        ("sd15-two-levels", ("FreeU_V2", {"b1": 1.3, "b2": 1.4, "s1": 0.9, "s2": 0.2}), 0.99),
+        (
+            "flux",
+            (
+                "SkipLayerGuidanceDiT",
+                {"double_layers": "0", "single_layers": "", "scale": 3.0, "start_percent": 0.0, "end_percent": 1.0}
+                | {"rescaling_scale": 0.0},
+            ),
+            0.99,
+        ),
+    ],
+    ids=lambda value: value[0] if isinstance(value, tuple) else None,
+)
+def test_comfyuis_own_patches(server, kiln, model, node, share):
+    patched = render_twins(server, model, kiln=kiln, after=[node])
+    assert_patched(patched, render_twins(server, model, kiln=kiln), share)
+
+
+def test_an_unrelated_option_compiles_nothing(server, kiln):
+    render_twins(server, kiln=kiln)
+    assert render_twins(server, kiln=kiln, after=[patch("unrelated_option")]).assert_right_and_compiled().compiles == 0
+
+
+def test_sage_attention_by_flag_is_called_from_compiled_blocks(server, cache, tmp_path, kiln):
+    exact = render_twins(server, kiln=kiln)
+    with start_server(tmp_path, cache, flags=["--use-sage-attention"], env={"PYTHONPATH": SAGE}) as sage:
+        # IREE cannot call back into Python, so there the layers around the attention are compiled one by one.
+        assert_patched(render_twins(sage, kiln=kiln), exact, 0.99 if kiln["backend"] == "inductor" else 0.7)
+
+
+def test_the_later_of_two_kiln_nodes_counts(server):
+    single = render_twins(server)
+    graph = twin_workflow()
+    inputs = {"backend": "tensorrt", "mode": "wait", "on_failure": "error"}
+    graph["kiln"]["inputs"]["model"] = add_node(graph, "earlier", "KilnCompileModel", model=["loader", 0], **inputs)
+    chained = render_twins(server, graph=graph).assert_right_and_compiled()
+    assert (chained.compiled, chained.eager) == (single.compiled, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["before", "after"])
+def test_kiln_stands_aside_for_cores_compile_node(tmp_path, place):
+    core = ("TorchCompileModel", {"backend": "inductor"})
+    with start_server(tmp_path) as server:
+        twins = render_twins(server, steps=1, plain_branch=False, **{place: [core]})
+        eager = render_twins(server, steps=1, kiln=None)
+    assert relative_error(twins.latent, eager.latent) < TOLERANCE
+    assert (twins.compiled, twins.jobs) == (0, [])
+    assert "TorchCompileModel compiles this model" in twins.report

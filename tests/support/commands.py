@@ -1,0 +1,23 @@
+"""Runs the command line as the user of a clone does."""
+
+import os
+import subprocess
+import sys
+
+from locations import GENERATED, PACK_ROOT, comfyui_path
+
+
+def kiln_command(*arguments, env=None):
+    variables = {
+        **{name: value for name, value in os.environ.items() if not name.startswith("KILN_")},
+        "COMFYUI_PATH": comfyui_path(),
+        "PYTHONPYCACHEPREFIX": GENERATED / "bytecode",
+        **(env or {}),
+    }
+    return subprocess.run(
+        [sys.executable, PACK_ROOT, *map(str, arguments)],
+        env={name: str(value) for name, value in variables.items()},
+        capture_output=True,
+        encoding="utf-8",
+        timeout=900,
+    )

@@ -1,0 +1,221 @@
+"""A node pack that reaches into models in the ways that other packs do, and counts how often each patch runs."""
+
+import gc
+import sys
+import weakref
+from collections import Counter
+
+import comfy.ldm.modules.attention as attention
+import psutil
+import torch
+from aiohttp import web
+from comfy.patcher_extension import WrappersMP
+from comfy_execution.utils import get_executing_context
+
+from server import PromptServer
+
+_runs = Counter()
+_models = []
+
+
+def _count():
+    _runs[get_executing_context().node_id] += 1
+
+
+def _block(model):
+    return model.model.diffusion_model.input_blocks[1][1].transformer_blocks[0]
+
+
+def _scaled(function, strength):
+    def scaled(*args, **kwargs):
+        _count()
+        return function(*args, **kwargs) * strength
+
+    return scaled
+
+
+def _while_sampling(model, install):
+    """`install` changes something that all models share, and returns how to undo it."""
+
+    def sample(executor, *args, **kwargs):
+        undo = install()
+        try:
+            return executor(*args, **kwargs)
+        finally:
+            undo()
+
+    model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, "test", sample)
+
+
+def _replacing(owner, name, strength):
+    def install():
+        original = getattr(owner, name)
+        setattr(owner, name, _scaled(original, strength))
+        return lambda: setattr(owner, name, original)
+
+    return install
+
+
+def image_prompt(model, strength):
+    def attend(q, k, v, extra):
+        _count()
+        heads = extra["n_heads"]
+        image = attention.optimized_attention(q, k[:, :4], v[:, :4], heads)
+        return attention.optimized_attention(q, k, v, heads) + strength * image
+
+    model.set_model_attn2_replace(attend, "input", 1)
+
+
+def attention_override(model, strength):
+    def override(function, *args, **kwargs):
+        _count()
+        return torch.from_numpy(function(*args, **kwargs).numpy() * strength)
+
+    model.model_options["transformer_options"]["optimized_attention_override"] = override
+
+
+def instance_forward(model, strength):
+    feed_forward = _block(model).ff
+    own = _scaled(type(feed_forward).forward.__get__(feed_forward), strength)
+    model.add_object_patch("diffusion_model.input_blocks.1.1.transformer_blocks.0.ff.forward", own)
+
+
+def class_forward(model, strength):
+    _while_sampling(model, _replacing(attention.FeedForward, "forward", strength))
+
+
+def attention_function(model, strength):
+    _while_sampling(model, _replacing(attention, "optimized_attention", strength))
+
+
+def torch_function(model, strength):
+    _while_sampling(model, _replacing(torch.nn.functional, "gelu", strength))
+
+
+def hook(model, strength):
+    layer = _block(model).attn1.to_v
+    scale = _scaled(lambda module, args, output: output, strength)
+    _while_sampling(model, lambda: layer.register_forward_hook(scale).remove)
+
+
+def mid_step_forward(model, strength):
+    """Replaces a layer's forward from the second step on, and only while its block runs."""
+    block, calls = _block(model), []
+
+    def install():
+        def before(*_):
+            calls.append(None)
+            if len(calls) > 1:
+                block.ff.forward = _scaled(type(block.ff).forward.__get__(block.ff), strength)
+
+        calls.clear()
+        handles = [
+            block.register_forward_pre_hook(before),
+            block.register_forward_hook(lambda *_: vars(block.ff).pop("forward", None) and None),
+        ]
+        return lambda: [handle.remove() for handle in handles]
+
+    _while_sampling(model, install)
+
+
+def step_cache(model, strength):
+    """Skips the model on every second step."""
+
+    def cached(executor, *args, **kwargs):
+        _count()
+        if kept:
+            return kept.pop() * strength
+        kept.append(executor(*args, **kwargs))
+        return kept[0]
+
+    kept = []
+    _while_sampling(model, lambda: kept.clear)
+    model.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "test", cached)
+
+
+def weight_wrapper(model, strength):
+    key = "diffusion_model.input_blocks.1.1.transformer_blocks.0.ff.net.2.weight"
+    model.add_weight_wrapper(key, lambda weight: weight * strength)
+    # ComfyUI installs weight wrappers only when it loads a model that has changed.
+    model.patches_uuid = object()
+
+
+def partial_load(model, strength):
+    """On a CPU ComfyUI always loads whole models. This grants `strength` of the size, as a small card would."""
+
+    def load_a_part(device, extra_memory=0, **kwargs):
+        type(model).partially_load(model, device, extra_memory, **kwargs)
+        model.partially_unload(model.offload_device, model.loaded_size() - model.model_size() * strength)
+        _runs["patched at each call"] = model.model.lowvram_patch_counter
+
+    model.partially_load = load_a_part
+
+
+def unrelated_option(model, strength):
+    model.model_options["transformer_options"]["my_prompt"] = "a secret prompt"
+
+
+def always_nan(model, strength):
+    model.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "test", lambda run, *a, **k: run(*a, **k) * torch.nan)
+
+
+def watched(model, strength):
+    _models.append(weakref.ref(model.model.diffusion_model))
+
+
+_PATCHES = {
+    function.__name__: function
+    for function in (
+        *(image_prompt, attention_override, instance_forward, class_forward, attention_function, torch_function),
+        *(hook, mid_step_forward, step_cache, weight_wrapper, partial_load, unrelated_option, always_nan, watched),
+    )
+}
+
+
+class PatchNode:
+    CATEGORY = "test"
+    FUNCTION = "patch"
+    RETURN_TYPES = ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",), "kind": (list(_PATCHES),), "strength": ("FLOAT",)}}
+
+    def patch(self, model, kind, strength):
+        patched = model.clone()
+        _PATCHES[kind](patched, strength)
+        return (patched,)
+
+
+@PromptServer.instance.routes.post("/test/runs")
+async def _take_runs(_):
+    """How often patches ran since the last request, by the id of the sampler node."""
+    runs = dict(_runs)
+    _runs.clear()
+    return web.json_response(runs)
+
+
+@PromptServer.instance.routes.get("/test/state")
+async def _state(_):
+    gc.collect()
+    models = {model() for model in _models} - {None}
+    return web.json_response(
+        {
+            "live_models": len(models),
+            "swapped": sum(type(vars(part).get("forward")).__name__ == "Swap" for m in models for part in m.modules()),
+            "resident": psutil.Process().memory_info().rss,
+            "compilers": [name for name in ("torch._inductor.compile_fx", "iree.compiler") if name in sys.modules],
+        }
+    )
+
+
+@PromptServer.instance.routes.post("/test/small_gpu")
+async def _act_as_a_full_gpu(_):
+    """Builds now count as needing device memory, of which none is ever free."""
+    runtime = {name.rpartition(".")[2]: module for name, module in sys.modules.items() if "kiln.runtime." in name}
+    runtime["jobs"].Order.uses_device_memory = True
+    runtime["host"].free_device_bytes = lambda device: 0
+    return web.json_response({})
+
+
+NODE_CLASS_MAPPINGS = {"TestPatch": PatchNode}
