@@ -4,6 +4,8 @@ from typing import Any
 
 __version__ = "0.1.0"
 
+WEB_DIRECTORY = "web"
+
 
 def comfy_entrypoint() -> Any:
     """Register the nodes and routes. Imports wait until here, since the command line runs without ComfyUI."""

@@ -2,6 +2,7 @@
 
 from comfy_api.latest import ComfyExtension
 
+from .benchmark import KilnBenchmark
 from .compile import KilnCompileControlNet, KilnCompileModel, KilnCompileVAE, KilnOptions
 from .report import KilnReport
 from .routes import add_routes
@@ -10,4 +11,4 @@ from .routes import add_routes
 class KilnExtension(ComfyExtension):
     async def get_node_list(self) -> list[type]:
         add_routes()
-        return [KilnCompileModel, KilnCompileVAE, KilnCompileControlNet, KilnOptions, KilnReport]
+        return [KilnCompileModel, KilnCompileVAE, KilnCompileControlNet, KilnOptions, KilnReport, KilnBenchmark]

@@ -1,21 +1,35 @@
-"""Kiln's HTTP routes. Those that change anything are POST, and take nothing but an id."""
+"""Kiln's HTTP routes. Those that change anything are POST, and take nothing but an id.
+
+Whatever reads the cache runs off the event loop, as the cache may be on a slow share.
+"""
 
 import asyncio
 import logging
+from http import HTTPStatus
 from typing import TYPE_CHECKING
 
+import comfy.model_management
 from aiohttp import web
+
 from server import PromptServer
 
 if TYPE_CHECKING:
     from ..runtime.engine import Engine
 
+_BUSY = "Wait until no prompt is queued and no job is open."
+
 
 def add_routes() -> None:
     server = PromptServer.instance
     server.routes.get("/kiln/status")(_status)
+    server.routes.get("/kiln/metrics")(_metrics)
     server.routes.post("/kiln/jobs/{id}/cancel")(_cancel)
+    server.routes.get("/kiln/jobs/{id}/reproducer")(_reproducer)
     server.routes.post("/kiln/retry")(_retry)
+    server.routes.get("/kiln/cache")(_cache)
+    server.routes.post("/kiln/cache/clear")(_clear_cache)
+    server.routes.get("/kiln/doctor")(_findings)
+    server.routes.post("/kiln/doctor")(_start_doctor)
     server.app.on_startup.append(_start_engine)
 
 
@@ -26,7 +40,7 @@ def _load_engine() -> "Engine":
 
 
 async def _engine() -> "Engine":
-    """Off the event loop: the first call reads the cache, which may be on a slow share."""
+    """Call it before importing from the runtime, so that the slow first import is off the event loop too."""
     return await asyncio.to_thread(_load_engine)
 
 
@@ -42,15 +56,82 @@ async def _start_engine(_: web.Application) -> None:
     asyncio.get_running_loop().run_in_executor(None, start)
 
 
+def _refusal(status: HTTPStatus, reason: str) -> web.Response:
+    return web.json_response({"error": reason}, status=status)
+
+
+def _is_busy(engine: "Engine") -> bool:
+    from ..runtime import host
+
+    return not host.is_idle() or any(job.state in ("queued", "running") for job in engine.jobs.all())
+
+
 async def _status(_: web.Request) -> web.Response:
     return web.json_response((await _engine()).status())
+
+
+async def _metrics(_: web.Request) -> web.Response:
+    engine = await _engine()
+    from ..runtime.metrics import CONTENT_TYPE, metrics_text
+
+    text = await asyncio.to_thread(metrics_text, engine)
+    return web.Response(body=text.encode(), headers={"Content-Type": CONTENT_TYPE})
 
 
 async def _cancel(request: web.Request) -> web.Response:
     if (await _engine()).queue.cancel(request.match_info["id"]):
         return web.json_response({"cancelled": True})
-    return web.json_response({"error": "No job with this id is queued or running."}, status=404)
+    return _refusal(HTTPStatus.NOT_FOUND, "No job with this id is queued or running.")
+
+
+async def _reproducer(request: web.Request) -> web.Response:
+    engine = await _engine()
+    from ..runtime.reproducer_zip import find_reproducer, zipped
+
+    folder = await asyncio.to_thread(find_reproducer, engine, request.match_info["id"])
+    if folder is None:
+        return _refusal(HTTPStatus.NOT_FOUND, "No job with this id has a reproducer, or it has been deleted.")
+    headers = {"Content-Disposition": f'attachment; filename="{folder.name}.zip"'}
+    return web.Response(body=await asyncio.to_thread(zipped, folder), content_type="application/zip", headers=headers)
 
 
 async def _retry(_: web.Request) -> web.Response:
     return web.json_response({"forgotten": await asyncio.to_thread((await _engine()).retry)})
+
+
+async def _cache(_: web.Request) -> web.Response:
+    engine = await _engine()
+    from ..runtime.inventory import inventory
+
+    return web.json_response(await asyncio.to_thread(inventory, engine.cache.own))
+
+
+async def _clear_cache(_: web.Request) -> web.Response:
+    engine = await _engine()
+    if engine.settings.mode == "cache-only":
+        return _refusal(HTTPStatus.FORBIDDEN, "The setting mode is cache-only, so nothing could be built again.")
+    # An artifact that vanished between its lookup and its loading would be booked as a failure.
+    if _is_busy(engine):
+        return _refusal(HTTPStatus.CONFLICT, _BUSY)
+    return web.json_response({"removed": await asyncio.to_thread(engine.cache.own.clear)})
+
+
+async def _findings(_: web.Request) -> web.Response:
+    await _engine()
+    from ..runtime.checkup import checkup
+
+    return web.json_response(await asyncio.to_thread(checkup.status))
+
+
+async def _start_doctor(_: web.Request) -> web.Response:
+    engine = await _engine()
+    from ..runtime.checkup import checkup
+
+    if (mode := engine.settings.mode) != "on":
+        return _refusal(HTTPStatus.FORBIDDEN, f"The setting mode is {mode}, so no compiler may start.")
+    # Its worker would take memory from the sampler, and disturb the timings of auto.
+    if _is_busy(engine):
+        return _refusal(HTTPStatus.CONFLICT, _BUSY)
+    if not checkup.start(engine.settings, engine.temp, comfy.model_management.get_torch_device()):
+        return _refusal(HTTPStatus.CONFLICT, "The doctor is running already.")
+    return web.json_response({"started": True}, status=HTTPStatus.ACCEPTED)

@@ -1,0 +1,29 @@
+// Registers the sidebar panel and the text on Kiln's nodes.
+
+import { app } from "../../scripts/app.js";
+import { element } from "./dom.js";
+import { addNodeText } from "./node_text.js";
+import { createPanel } from "./panel/panel.js";
+
+app.registerExtension({
+  name: "Kiln",
+
+  init() {
+    document.head.append(element("link", { rel: "stylesheet", href: new URL("kiln.css", import.meta.url) }));
+  },
+
+  setup() {
+    const panel = createPanel();
+    app.extensionManager.registerSidebarTab({
+      id: "kiln",
+      type: "custom",
+      icon: "pi pi-bolt",
+      title: "Kiln",
+      tooltip: "Kiln",
+      render: panel.open,
+      destroy: panel.close,
+    });
+  },
+
+  nodeCreated: addNodeText,
+});
