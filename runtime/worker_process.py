@@ -13,6 +13,8 @@ from ..store import Scratch
 from ..watchdog import Child, Limits, Outcome, Usage, available_memory
 
 PACK_ROOT = Path(__file__).resolve().parents[1]
+INTERMEDIATES_VARIABLE = "KILN_INTERMEDIATES"
+"""Names a folder in which compilers keep their headers and object files from one worker to the next."""
 _KINDS = {"error": "compiler", "done": "crash"}
 _LONGEST_LINE = 300
 _FREE_MEMORY_SHARE = 0.8
@@ -55,11 +57,12 @@ class WorkerProcess:
         except OSError:
             self._scratch.remove()
             raise
+        intermediates = Path(os.environ.get(INTERMEDIATES_VARIABLE) or folder).absolute()
         environment = {
             **os.environ,
             **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(folder / "tmp")),
-            "TORCHINDUCTOR_CACHE_DIR": str(folder / "i"),
-            "TRITON_CACHE_DIR": str(folder / "t"),
+            "TORCHINDUCTOR_CACHE_DIR": str(intermediates / "i"),
+            "TRITON_CACHE_DIR": str(intermediates / "t"),
             "PYTHONUNBUFFERED": "1",
             "PYTHONIOENCODING": "utf-8:backslashreplace",
             **({"KILN_BACKEND_CACHE": str(backend_cache)} if backend_cache else {}),

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from support.pack import import_pack
@@ -14,6 +16,12 @@ def pytest_collection_modifyitems(config, items):
         slow = [item for item in items if item.get_closest_marker("slow")]
         config.hook.pytest_deselected(items=slow)
         items[:] = [item for item in items if item not in slow]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _shared_intermediates(tmp_path_factory):
+    """Otherwise each of the suite's many workers would compile the same header and kernel library."""
+    os.environ.setdefault("KILN_INTERMEDIATES", str(tmp_path_factory.mktemp("intermediates")))
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,7 @@ from locations import GENERATED, PACK_ROOT, comfyui_path
 def kiln_command(*arguments, env=None):
     variables = {
         **{name: value for name, value in os.environ.items() if not name.startswith("KILN_")},
+        "KILN_INTERMEDIATES": os.environ.get("KILN_INTERMEDIATES", ""),
         "COMFYUI_PATH": comfyui_path(),
         "PYTHONPYCACHEPREFIX": GENERATED / "bytecode",
         **(env or {}),

@@ -20,6 +20,8 @@ class Faults:
         self.folder = folder
         self.compiler = folder / "g++"
         self.env = {"CXX": self.compiler, "KILN_TEST_FAULT": folder / "fault", "PYTHONPATH": FAULTS}
+        # Nothing may be left from an earlier build, or the compiler would not be called.
+        self.env["KILN_INTERMEDIATES"] = ""
         self.install_compiler()
         self.set("")
 
