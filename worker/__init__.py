@@ -11,11 +11,14 @@ from pathlib import Path
 from ..watchdog import enable_stack_dumps
 
 _POLL_S = 0.02
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 def serve(folder: Path) -> None:
     """Carry out the tasks that appear in `folder`/0, /1, ... until the watchdog ends this process."""
     enable_stack_dumps()
+    # At Python's default, collections take a quarter of the time that importing torch and its compiler does.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     from ..contract import messages
     from . import comfyui, errors, job, timing
 
@@ -34,6 +37,9 @@ def serve(folder: Path) -> None:
         sys.stdout.flush()
         messages.write(job_folder / messages.RESULT, result)
         gc.collect()
+        if number == 0:
+            # What is left now is modules, which later collections need not walk again.
+            gc.freeze()
 
 
 def _note_stage(path: Path, stage: str) -> None:
