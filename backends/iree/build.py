@@ -8,7 +8,7 @@ from .compiler import compile_module
 from .cpu import lowering
 from .decompositions import Table, attention_as_products, decompose
 from .importer import import_graph
-from .recipes import KERNELS, UNFUSED
+from .recipes import KERNELS, PORTABLE, UNFUSED
 from .shapes import describe_outputs
 from .targets import WORKER_STACK_BYTES, Target, find_target
 
@@ -20,6 +20,8 @@ _KERNEL_STACK = f"--iree-llvmcpu-stack-allocation-limit={WORKER_STACK_BYTES // 2
 
 def build(job: Build) -> Handle:
     target = find_target(job.inputs[0].device if job.inputs else torch.device("cpu"), job.target)
+    if job.recipe == PORTABLE.name:
+        target = Target("vulkan")
     job.on_stage("compile: import")
     graph = decompose(job.program, _rewrites(target, job.recipe))
     outputs = describe_outputs(graph.graph)

@@ -30,11 +30,6 @@ def _mean(x: Tensor, trailing_dims: int) -> Tensor:
     return x.sum(list(range(x.ndim - trailing_dims, x.ndim)), keepdim=True) / math.prod(x.shape[-trailing_dims:])
 
 
-def _standardized(x: Tensor, trailing_dims: int, eps: float) -> Tensor:
-    centred = x - _mean(x, trailing_dims)
-    return centred * torch.rsqrt(_mean(centred * centred, trailing_dims) + eps)
-
-
 def _layer_norm(
     x: Tensor,
     shape: Sequence[int],
@@ -43,7 +38,8 @@ def _layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Tensor:
-    return _scaled(_standardized(_widened(x), len(shape), eps), weight, bias).to(x.dtype)
+    centred = _widened(x) - _mean(_widened(x), len(shape))
+    return _scaled(centred * torch.rsqrt(_mean(centred * centred, len(shape)) + eps), weight, bias).to(x.dtype)
 
 
 def _group_norm(
@@ -54,10 +50,18 @@ def _group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Tensor:
-    grouped = _widened(x).reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:])
-    per_channel = (x.shape[1], *[1] * (x.ndim - 2))
+    batch, channels, *image = x.shape
+    per_channel = (channels, *[1] * len(image))
+
+    def group_mean(values: Tensor) -> Tensor:
+        """Channel by channel first: IREE would try to hold a whole group in a GPU's shared memory."""
+        sums = values.sum(list(range(2, x.ndim))) if image else values
+        means = sums.reshape(batch, groups, -1).sum(2, keepdim=True) / (channels // groups * math.prod(image))
+        return means.expand(-1, -1, channels // groups).reshape(batch, *per_channel)
+
+    centred = _widened(x) - group_mean(_widened(x))
     weight, bias = (None if part is None else part.reshape(per_channel) for part in (weight, bias))
-    return _scaled(_standardized(grouped, x.ndim - 1, eps).reshape(x.shape), weight, bias).to(x.dtype)
+    return _scaled(centred * torch.rsqrt(group_mean(centred * centred) + eps), weight, bias).to(x.dtype)
 
 
 def _rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:

@@ -9,13 +9,10 @@ from typing import Any
 import iree.runtime as runtime
 import numpy
 import torch
-from torch.utils.dlpack import to_dlpack
 
+from .dlpack import Describer
 from .targets import WORKER_STACK_BYTES
 from .workspace import WORKSPACE
-
-_ALIGNMENT = 64
-"""Compiled code assumes it of every buffer. torch's allocators give it; views and mapped files may not."""
 
 _ELEMENT_TYPES = {
     torch.float64: runtime.HalElementType.FLOAT_64,
@@ -37,11 +34,6 @@ _ELEMENT_TYPES = {
 }
 
 
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """The one dtype that DLPack, NumPy and IREE all know."""
-    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
-
-
 class Device:
     """The CPU, whose memory IREE and torch share."""
 
@@ -50,56 +42,60 @@ class Device:
         self.lock = threading.Lock()
         """Held for a call: neither a context nor the workspace can serve two."""
         self._torch_device = torch_device
+        self._describer = Describer()
 
     def lend(self, tensor: torch.Tensor) -> Any:
-        """A buffer view of a contiguous tensor."""
-        return runtime.HalBufferView(self._buffer(_as_bytes(tensor)), list(tensor.shape), _ELEMENT_TYPES[tensor.dtype])
-
-    def workspace(self, size: int) -> Any:
-        return self._buffer(WORKSPACE.take(size, self._torch_device))
+        """A buffer view of a contiguous tensor, which the caller keeps alive."""
+        return runtime.HalBufferView(self._buffer(tensor), list(tensor.shape), _ELEMENT_TYPES[tensor.dtype])
 
     @contextlib.contextmanager
-    def handed_over(self) -> Iterator[None]:
-        """Surrounds IREE's work on lent tensors."""
-        yield
+    def handed_over(self, workspace_bytes: int) -> Iterator[Any]:
+        """Surrounds IREE's work on lent tensors, and gives it a buffer for its intermediate values."""
+        workspace = WORKSPACE.take(workspace_bytes, self._torch_device)
+        yield self._buffer(workspace)
 
     def take_back(self, tensor: torch.Tensor, view: Any) -> None:
         """Makes what IREE wrote to a lent tensor visible in it. In shared memory it is already."""
 
-    def _buffer(self, raw: torch.Tensor) -> Any:
-        aligned = raw.clone() if raw.data_ptr() % _ALIGNMENT else raw
-        return self.hal.from_dlpack_capsule(to_dlpack(aligned)).get_buffer()
+    def _buffer(self, tensor: torch.Tensor) -> Any:
+        return self.hal.from_dlpack_capsule(self._describer.capsule(tensor.data_ptr(), tensor.nbytes)).get_buffer()
 
 
 class _Gpu(Device):
     """CUDA or ROCm. IREE shares torch's primary context, but works on a non-blocking stream of its own."""
 
     @contextlib.contextmanager
-    def handed_over(self) -> Iterator[None]:
+    def handed_over(self, workspace_bytes: int) -> Iterator[Any]:
         # Queued work may still fill the inputs, or use the memory that torch has handed out again for the outputs.
         # The other direction needs nothing: the entry point returns when IREE's stream is done.
-        with torch.cuda.device(self._torch_device):
+        with torch.cuda.device(self._torch_device), super().handed_over(workspace_bytes) as workspace:
             torch.cuda.current_stream(self._torch_device).synchronize()
-            yield
+            yield workspace
 
 
 class _Vulkan(Device):
     """torch cannot address Vulkan's memory, so CPU tensors are copied in and out."""
 
-    def workspace(self, size: int) -> Any:
-        return self.hal.allocator.allocate_buffer(runtime.MemoryType.DEVICE_LOCAL, runtime.BufferUsage.DEFAULT, size)
+    @contextlib.contextmanager
+    def handed_over(self, workspace_bytes: int) -> Iterator[Any]:
+        allocator = self.hal.allocator
+        yield allocator.allocate_buffer(runtime.MemoryType.DEVICE_LOCAL, runtime.BufferUsage.DEFAULT, workspace_bytes)
 
     def take_back(self, tensor: torch.Tensor, view: Any) -> None:
-        _as_bytes(tensor).numpy()[:] = _mapped(view.get_buffer(), tensor.nbytes)
+        _as_bytes(tensor)[:] = _mapped(view.get_buffer(), tensor.nbytes)
 
-    def _buffer(self, raw: torch.Tensor) -> Any:
+    def _buffer(self, tensor: torch.Tensor) -> Any:
         buffer = self.hal.allocator.allocate_buffer(
             runtime.MemoryType.HOST_LOCAL | runtime.MemoryType.DEVICE_VISIBLE,
             runtime.BufferUsage.DEFAULT | runtime.BufferUsage.MAPPING,
-            len(raw),
+            tensor.nbytes,
         )
-        _mapped(buffer, len(raw))[:] = raw.numpy()
+        _mapped(buffer, tensor.nbytes)[:] = _as_bytes(tensor)
         return buffer
+
+
+def _as_bytes(tensor: torch.Tensor) -> Any:
+    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
 
 
 def _mapped(buffer: Any, size: int) -> Any:

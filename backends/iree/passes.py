@@ -5,8 +5,8 @@ import re
 _EVENT = re.compile(
     rb'"pass-execution", "cat": "PERF", "ph": "[BE]", "pid": \d+, "tid": (\d+)(?:[^`\n]*`pass-execution` running `([^`]+)`)?'
 )
-_SCHEDULER = "OpToOpPassAdaptor"
-"""Not a pass of its own: it hands nested passes to threads."""
+_SCHEDULERS = ("OpToOpPassAdaptor", "OpPipelineAdaptorPass")
+"""Not passes of their own: they hand nested passes to threads."""
 
 
 class PassTracker:
@@ -29,7 +29,7 @@ class PassTracker:
     @property
     def running(self) -> str | None:
         """The youngest open pass. In a hang, the other threads finish and leave the one that is stuck."""
-        return next((name for _, name in reversed(self._open) if name != _SCHEDULER), None)
+        return next((name for _, name in reversed(self._open) if name not in _SCHEDULERS), None)
 
     @property
     def is_parallel(self) -> bool:

@@ -11,7 +11,8 @@ from ..interface import Handle
 from .devices import open_device
 from .shapes import evaluate
 
-_SMALLEST_WORKSPACE = 64
+_ALIGNMENT = 64
+"""Compiled code assumes it of every buffer. torch's allocators give it; views and mapped files may not."""
 
 
 class LoadedProgram:
@@ -26,6 +27,7 @@ class LoadedProgram:
         self._workspace_query = module.lookup_function("main$async_transients_size")
 
     def __call__(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        inputs = [tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor for tensor in inputs]
         outputs = [
             torch.empty([evaluate(size, inputs) for size in shape], dtype=dtype, device=self._torch_device)
             for shape, dtype in self._outputs
@@ -33,8 +35,7 @@ class LoadedProgram:
         device = self._device
         with device.lock:
             views = [device.lend(tensor) for tensor in (*inputs, *outputs)]
-            workspace = device.workspace(max(self._workspace_bytes(views), _SMALLEST_WORKSPACE))
-            with device.handed_over():
+            with device.handed_over(max(self._workspace_bytes(views), _ALIGNMENT)) as workspace:
                 self._invoke(self._main, [*views, workspace])
             for output, view in zip(outputs, views[len(inputs) :], strict=True):
                 device.take_back(output, view)
