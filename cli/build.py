@@ -7,7 +7,7 @@ import torch
 from .. import backends
 from .context import CommandError, Context
 from .warm import add_workflow_arguments, render_all
-from .workflow_file import read_workflow, with_compute_dtype
+from .workflow_file import read_workflow, with_compute_dtype, with_widgets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def run(options: argparse.Namespace, context: Context) -> int:
         backends.backend(options.backend).recipes(torch.device("cpu"), options.target)
     except backends.UnsupportedError as error:
         raise CommandError(str(error)) from error
-    graph = with_compute_dtype(read_workflow(options.workflow), options.dtype)
-    widgets = {"backend": options.backend, "mode": "wait", "on_failure": "error"}
+    graph = with_widgets(with_compute_dtype(read_workflow(options.workflow), options.dtype), backend=options.backend)
     flags = ["--cpu", f"--{options.dtype}-unet", *options.comfyui_flags]
-    return render_all(options, context, graph, widgets, flags, {"KILN_MODE": "on", "KILN_TARGET": options.target})
+    environment = {"KILN_MODE": "on", "KILN_TARGET": options.target}
+    return render_all(options, context, graph, flags, environment, builds=True)

@@ -4,13 +4,12 @@ import argparse
 import sys
 from dataclasses import asdict
 
-import torch
-
 from .. import backends
 from ..runtime.doctor import default_device, examine
 from ..runtime.reproducer import versions
 from ..runtime.settings import DEFAULT, shown
-from .context import FAILED, SUCCESS, CommandError, Context, add_common_arguments
+from .context import FAILED, SUCCESS, Context, add_common_arguments
+from .devices import usable_device
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,10 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace, context: Context) -> int:
     """Fails if no backend works, or if one that is installed does not."""
-    try:
-        device = torch.empty(0, device=options.device).device if options.device else default_device()
-    except (RuntimeError, AssertionError) as error:
-        raise CommandError(f"The device {options.device} cannot be used: {error}") from error
+    device = usable_device(options.device) if options.device else default_device()
     settings, temp = context.settings, context.temp
     context.say(f"{sys.executable}, on {device}")
     context.say(", ".join(f"{name} {version}" for name, version in versions().items()))

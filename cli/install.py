@@ -39,15 +39,25 @@ def remove_link(path: Path) -> None:
         path.unlink()
 
 
+def _is_loaded_copy(path: Path) -> bool:
+    is_kiln = all(os.path.isfile(path / package / "__init__.py") for package in ("watchdog", "backends", "contract"))
+    return is_kiln and not path.name.endswith(".disabled")
+
+
 def run(options: argparse.Namespace, context: Context) -> int:
     link = link_path(options.folder)
     link.parent.mkdir(exist_ok=True)
-    for other in link.parent.iterdir():
-        is_copy = (other / "contract" / "messages.py").is_file() and not other.name.endswith(".disabled")
-        if (is_copy or other == link) and not (other == link and is_link(other)):
-            raise CommandError(f"{other} is already there, and is not Kiln's link. Move it away to install this copy.")
+    # ComfyUI would load each copy, and their routes would clash.
+    for copy in filter(_is_loaded_copy, link.parent.iterdir()):
+        if copy.resolve() == PACK_ROOT:
+            context.answer({"link": copy, "target": PACK_ROOT}, f"This Kiln is already installed as {copy}.")
+            return SUCCESS
+        if not (copy == link and is_link(link)):
+            raise CommandError(f"Another Kiln is installed as {copy}. Move it away to install this one.")
     if is_link(link):
         remove_link(link)
+    elif link.exists():
+        raise CommandError(f"{link} is in the way, and is not a link that Kiln made. Move it away.")
     if sys.platform == "win32":
         import _winapi
 

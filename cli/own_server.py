@@ -9,8 +9,9 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from ..runtime.failure import KilnError
 from ..store import Scratch
 from ..watchdog import Child
 from .context import FAILED, CommandError, Context
@@ -22,6 +23,11 @@ _REQUEST_TIMEOUT_S = 300
 _LOG_LINES = 15
 # A proxy from the environment could not reach it.
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class PromptError(NamedTuple):
+    text: str
+    is_kilns: bool
 
 
 class OwnServer:
@@ -47,11 +53,10 @@ class OwnServer:
         for job in status["jobs"]:
             if job["state"] in ("done", "failed") and job["id"] not in self._reported:
                 self._reported.add(job["id"])
-                outcome = job["failure"]["message"] if job["failure"] else f"done in {job['elapsed_s']:.0f} s"
-                self._say(f"  {job['region']}, {job['backend']} ({job['recipe'] or job['stage']}): {outcome}")
+                self._say(f"  {job['region']}, {job['backend']} ({job['recipe'] or job['stage']}): {_outcome(job)}")
         return status
 
-    def render(self, graph: Graph) -> str | None:
+    def render(self, graph: Graph) -> PromptError | None:
         """Returns when the prompt and every build have ended: with the prompt's error, if it had one."""
         try:
             queued = self._request("/prompt", {"prompt": graph})
@@ -65,8 +70,11 @@ class OwnServer:
             if history and not is_building:
                 break
             time.sleep(_POLL_S)
-        errors = (details for event, details in history["status"]["messages"] if event == "execution_error")
-        return next((f"{details['node_type']}: {details['exception_message'].strip()}" for details in errors), None)
+        for event, details in history["status"]["messages"]:
+            if event == "execution_error":
+                text = f"{details['node_type']}: {details['exception_message'].strip()}"
+                return PromptError(text, details["exception_type"].endswith(KilnError.__name__))
+        return None
 
     def _request(self, path: str, body: object = None) -> Any:
         if not self._child.alive:
@@ -76,6 +84,14 @@ class OwnServer:
         request = urllib.request.Request(self._url + path, data, {"Content-Type": "application/json"})
         with _http.open(request, timeout=_REQUEST_TIMEOUT_S) as response:
             return json.load(response)
+
+
+def _outcome(job: dict[str, Any]) -> str:
+    """Without the failure's advice, since the next recipe may well succeed."""
+    if (failure := job["failure"]) is None:
+        return f"done in {job['elapsed_s']:.0f} s"
+    reproducer = f"\n    Reproducer: {failure['reproducer']}" if failure["reproducer"] else ""
+    return f"failed ({failure['kind']}): {failure['cause']}{reproducer}"
 
 
 def _refusal(answer: dict[str, Any]) -> str:
@@ -95,7 +111,8 @@ def own_server(context: Context, flags: Sequence[str], environment: Mapping[str,
         probe.bind((_HOST, 0))
         port = probe.getsockname()[1]
     with Scratch(context.temp) as scratch:
-        command = [sys.executable, str(comfyui / "main.py"), *flags, "--listen", _HOST, "--port", str(port)]
+        command = [sys.executable, *(["-s"] if sys.flags.no_user_site else []), str(comfyui / "main.py"), *flags]
+        command += ["--listen", _HOST, "--port", str(port)]
         command += ["--output-directory", str(scratch.path), "--temp-directory", str(scratch.path)]
         command += ["--database-url", "sqlite:///:memory:", "--disable-auto-launch", "--disable-api-nodes"]
         context.say(f"Starting ComfyUI in {comfyui}")

@@ -1,6 +1,7 @@
 """`kiln repro FOLDER`"""
 
 import argparse
+from dataclasses import replace
 
 from .context import FAILED, SUCCESS, Context
 from .replay import Replay, add_replay_arguments
@@ -10,14 +11,14 @@ _IN_SERVER = ("load", "verify", "run")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_replay_arguments(parser)
+    add_replay_arguments(parser, "for the build (default: as recorded)")
 
 
 def run(options: argparse.Namespace, context: Context) -> int:
     """Fails if the build does."""
-    with Replay(options, context) as replay:
+    with Replay(options.folder, context) as replay:
         context.say(f"Replaying {replay.title}, which failed with: {replay.recorded_kind}")
-        answer = replay.run()
+        answer = replay.run({}, replace(replay.limits, deadline_s=options.timeout or replay.limits.deadline_s))
     data = {"kind": answer.kind, "stage": answer.stage, "cause": answer.cause, "recorded": replay.recorded_kind}
     if answer.kind is None:
         text = f"It was declined: {answer.record['declined']}." if "declined" in answer.record else "It builds now."

@@ -16,6 +16,7 @@ def run(options: argparse.Namespace, context: Context) -> int:
     count = ledger.forget_failures()
     ledger.announce_retry(os.urandom(8).hex())
     context.answer(
-        {"forgotten": count}, f"Forgot {counted(count, 'failure')} in {context.cache.own.root}. The next run tries again."
+        {"forgotten": count},
+        f"Forgot {counted(count, 'failure')} in {context.cache.own.root}. The next run tries again.",
     )
     return SUCCESS

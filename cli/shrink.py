@@ -1,11 +1,13 @@
 """Ways to make a failing case smaller. Each keeps only changes under which `fails` was seen to hold."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 Item = TypeVar("Item")
 
 _OPENING, _CLOSING = "({[", ")}]"
+_GIST_WORDS = 6
 
 
 def fewest(items: Sequence[Item], fails: Callable[[list[Item]], bool]) -> list[Item]:
@@ -36,6 +38,13 @@ def shortest_range(count: int, fails: Callable[[int, int], bool]) -> tuple[int, 
         middle = (start + high + 1) // 2
         start, high = (middle, high) if fails(middle, stop) else (start, middle - 1)
     return start, stop
+
+
+def gist(message: str) -> list[str]:
+    """The first words of a compiler's error, without the places, names, sizes and types that shrinking changes."""
+    text = message.rpartition("error:")[2]
+    words = re.sub(r"""'[^']*'|"[^"]*"|`[^`]*`|\S*[\d<>@%/\\]\S*""", " ", text).split()
+    return words[:_GIST_WORDS]
 
 
 class Pipeline:

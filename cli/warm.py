@@ -7,7 +7,7 @@ from pathlib import Path
 from .context import FAILED, SUCCESS, Context, add_common_arguments
 from .numbers import at_least
 from .own_server import own_server
-from .workflow_file import Graph, parse_size, read_workflow, variant
+from .workflow_file import Graph, parse_size, read_workflow, variant, with_widgets
 
 
 def add_workflow_arguments(parser: argparse.ArgumentParser, default_steps: int | None) -> None:
@@ -26,28 +26,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, context: Context) -> int:
-    graph = read_workflow(options.workflow)
-    widgets = {"mode": "wait", "on_failure": "fallback" if options.check else "error"}
     environment = {"KILN_MODE": "cache-only" if options.check else "on"}
-    return render_all(options, context, graph, widgets, options.comfyui_flags, environment)
+    graph = read_workflow(options.workflow)
+    return render_all(options, context, graph, options.comfyui_flags, environment, builds=not options.check)
 
 
 def render_all(
     options: argparse.Namespace,
     context: Context,
     graph: Graph,
-    widgets: dict[str, str],
     flags: Sequence[str],
     environment: Mapping[str, str],
+    *,
+    builds: bool,
 ) -> int:
-    variants = {size: variant(graph, size, options.steps, widgets) for size in options.size or [None]}
+    graph = with_widgets(graph, mode="wait", on_failure="error" if builds else "fallback")
+    variants = {size: variant(graph, size, options.steps) for size in options.size or [None]}
     errors = []
     with own_server(context, flags, environment) as server:
         for size, changed in variants.items():
             context.say(f"Rendering at {size[0]}x{size[1]}" if size else "Rendering")
             if error := server.render(changed):
-                errors.append(error)
+                errors.append(error.text)
+                if error.is_kilns and builds:
+                    context.say("Going on with the other regions")
+                    server.render(with_widgets(changed, on_failure="fallback"))
         status = server.status()
+    if not errors and not any(status["calls"].values()):
+        errors.append("No model ran through a Kiln node. Connect one between the loader and the sampler.")
     data = {"built": status["compiles"], "cached": status["cache_hits"], "misses": status["misses"], "errors": errors}
     cache = status["settings"]["cache_dir"]["value"]
     lines = [*errors, *(f"Missing: {miss}" for miss in status["misses"])]

@@ -46,14 +46,20 @@ def _is_node(node: Any) -> bool:
     return isinstance(node, dict) and isinstance(node.get("class_type"), str) and isinstance(node.get("inputs"), dict)
 
 
-def variant(graph: Graph, size: Size | None, steps: int | None, widgets: dict[str, str]) -> Graph:
-    """`widgets` are set on every compile node."""
+def with_widgets(graph: Graph, **widgets: str) -> Graph:
+    """They are set on every compile node."""
+    changed = copy.deepcopy(graph)
+    for node in changed.values():
+        if node["class_type"] in _COMPILE_NODES:
+            node["inputs"].update(widgets)
+    return changed
+
+
+def variant(graph: Graph, size: Size | None, steps: int | None) -> Graph:
     changed = copy.deepcopy(graph)
     resized = False
     for node in changed.values():
         inputs = node["inputs"]
-        if node["class_type"] in _COMPILE_NODES:
-            inputs.update(widgets)
         if size and "width" in inputs and "height" in inputs and "batch_size" in inputs:
             inputs["width"], inputs["height"] = size
             resized = True

@@ -8,7 +8,7 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -21,8 +21,33 @@ from .worker_process import PACK_ROOT, Answer
 
 REPRODUCER_FORMAT = 1
 RECORD = "reproducer.json"
+VERSIONS = "versions.json"
 _KEPT = 50
 _PACKAGES = ("torch", "triton", "triton-windows", "iree-base-compiler", "iree-base-runtime", "torch-tensorrt")
+_FORM = {
+    "failure": {"kind": str, "stage": str},
+    "task": {
+        "request": {
+            "region": str,
+            "device": str,
+            "skeleton": {"class": [str], "attributes": dict, "tensors": [list], "children": [list]},
+            "call": object,
+            "inputs": [list],
+            "weights": [list],
+            "options": dict,
+            "opaque_attention": bool,
+        },
+        "dynamic": [[int]],
+        "backend": str,
+        "recipe": str,
+        "flags": [str],
+        "target": str | None,
+        "cut": list | None,
+    },
+    "needs_comfyui": bool,
+    "arguments": dict,
+    "limits": {"timeout_s": int | float, "stall_s": int | float, "memory_bytes": int, "memory_is_automatic": bool},
+}
 
 
 def versions() -> dict[str, str]:
@@ -75,7 +100,7 @@ def write_reproducer(
     }
     texts = {
         RECORD: json.dumps(record, indent=1),
-        "versions.json": json.dumps({**versions(), "comfyui": facts["comfyui"], **facts["hardware"]}, indent=1),
+        VERSIONS: json.dumps({**versions(), "comfyui": facts["comfyui"], **facts["hardware"]}, indent=1),
         "commands.txt": _commands(task, folder.name, answer.log if answer else ""),
         "log.txt": answer.log if answer else failure.cause,
         "stacks.txt": answer.stacks if answer else "",
@@ -104,30 +129,48 @@ def graph_files(answer: Answer) -> dict[str, str]:
     return texts
 
 
+def compiler_commands(log: str) -> list[str]:
+    """The command lines that a backend printed."""
+    return [line for line in log.splitlines() if " -o " in line]
+
+
 def _commands(task: messages.BuildTask, name: str, log: str) -> str:
     lines = [
         f"# Backend {task['backend']}, recipe {task['recipe']}, flags {json.dumps(task['flags'])}",
         f"kiln repro {name}",
         f"kiln bisect {name}",
-        *(line for line in log.splitlines() if " -o " in line),
+        *compiler_commands(log),
     ]
     return "\n".join(lines) + "\n"
 
 
-def read_reproducer(folder: Path) -> dict[str, Any]:
-    """Raises ValueError with the reason if this is none."""
-    path = folder / RECORD
+def read_reproducer(path: Path) -> dict[str, Any]:
+    """`path` is a reproducer's record. Raises ValueError with the reason if it cannot be replayed."""
     try:
         record = messages.read(path)
     except OSError as error:
-        raise ValueError(f"{folder} is not a reproducer: {RECORD} cannot be read ({error.strerror}).") from error
+        raise ValueError(
+            f"{path.parent} is not a reproducer: {path.name} cannot be read ({error.strerror})."
+        ) from error
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}.") from error
     if not isinstance(record, dict) or "format" not in record:
-        raise ValueError(f"{path} was not written by Kiln.")
+        raise ValueError(f"{path} is not the {RECORD} of a reproducer.")
     if record["format"] != REPRODUCER_FORMAT:
-        raise ValueError(f"{path} has format {record['format']}. Update Kiln to read it.")
-    for name in ("failure", "task", "arguments", "limits"):
-        if not isinstance(record.get(name), dict):
-            raise ValueError(f'{path} is damaged: "{name}" is missing.')
+        raise ValueError(f"{path} has format {record['format']!r}, and this Kiln reads {REPRODUCER_FORMAT}.")
+    if flaw := next(_flaws(record, _FORM, ""), None):
+        raise ValueError(f"{path} is damaged: {flaw}.")
     return record
+
+
+def _flaws(value: Any, form: Any, name: str) -> Iterator[str]:
+    """A dictionary as `form` names the fields, a list gives the form of each item, and anything else is a type."""
+    if not isinstance(value, type(form) if isinstance(form, (dict, list)) else form):
+        yield f'"{name}" cannot be {json.dumps(value)[:60]}'
+    elif isinstance(form, dict):
+        for field, inner in form.items():
+            path = f"{name}.{field}".lstrip(".")
+            yield from _flaws(value[field], inner, path) if field in value else [f'"{path}" is missing']
+    elif isinstance(form, list):
+        for index, item in enumerate(value):
+            yield from _flaws(item, form[0], f"{name}[{index}]")

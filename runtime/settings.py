@@ -15,6 +15,7 @@ SETTINGS_FORMAT = 1
 FILE_NAME = "settings.json"
 FILE_VARIABLE = "KILN_SETTINGS"
 DEFAULT = "default"
+_NEAR_MISS = 0.85
 
 
 @dataclass
@@ -95,7 +96,7 @@ def _by_backend(read_one: Callable[[Any], Any]) -> Callable[[Any], dict[str, Any
     def read(value: Any) -> dict[str, Any]:
         try:
             table = json.loads(value) if isinstance(value, str) else value
-        except ValueError:
+        except (ValueError, RecursionError):
             table = None
         if not isinstance(table, dict):
             raise ValueError(f'must be an object by backend, such as {{"{backends.NAMES[0]}": ...}}.')
@@ -124,15 +125,30 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 def load_settings(home: Path | None, environment: Mapping[str, str] = os.environ) -> Settings:
     """`home` is Kiln's folder in ComfyUI's user directory. The environment wins over the file."""
     settings = Settings()
-    named = environment.get(FILE_VARIABLE)
-    path = Path(os.path.expanduser(named)) if named else home and home / FILE_NAME
+    named = _variable(environment, FILE_VARIABLE)
+    path = Path(os.path.expanduser(named)).absolute() if named else home and home / FILE_NAME
     if path and (named or os.path.lexists(path)):
         for name, value in _read_file(path, settings.problems).items():
             _apply(settings, name, value, str(path), base=path.parent)
     for name in _READERS:
-        if value := environment.get(variable := f"KILN_{name.upper()}"):
+        if value := _variable(environment, variable := _variable_name(name)):
             _apply(settings, name, value, variable, base=Path())
+    known = [FILE_VARIABLE, *map(_variable_name, _READERS)]
+    # Other programs may use the prefix too, so only a near miss is reported.
+    for variable in sorted(name for name in environment if name.upper().startswith("KILN") and name not in known):
+        for meant in difflib.get_close_matches(variable.upper(), known, n=1, cutoff=_NEAR_MISS):
+            settings.problems.append(f"The variable {variable} is not a setting; did you mean {meant}?")
     return settings
+
+
+def _variable_name(setting: str) -> str:
+    return f"KILN_{setting.upper()}"
+
+
+def _variable(environment: Mapping[str, str], name: str) -> str:
+    """Windows' `set` keeps quotes and trailing spaces in the value."""
+    value = environment.get(name, "").strip()
+    return value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "\"'" else value
 
 
 def _read_file(path: Path, problems: list[str]) -> dict[str, Any]:

@@ -146,3 +146,26 @@ def test_any_folder_name(tmp_path, name):
     store.sweep()
     assert hits(store, name) == ["a"]
     assert store.notes(name, local=False) == {name: {"name": name}}
+
+
+def test_a_listing_follows_use_and_is_none_itself(store, tmp_path):
+    entries = [publish(store, tmp_path, name) for name in "ab"]
+    for entry, used in zip(entries, (2000, 1000), strict=True):
+        os.utime(entry.path.parent / "manifest.json", (used, used))
+    for _ in range(2):
+        assert [(listed.entry, listed.last_used) for listed in store.listing()] == [
+            (entries[0], 2000),
+            (entries[1], 1000),
+        ]
+    store.lookup(key_of("b"))
+    assert [listed.entry for listed in store.listing()] == entries[::-1]
+    assert sum(listed.size_bytes for listed in store.listing()) == store.size_bytes()
+
+
+def test_clearing_deletes_the_entries_and_nothing_else(store, tmp_path):
+    for name in "ab":
+        publish(store, tmp_path, name)
+    (store.root / "settings.json").write_text("{}")
+    store.write_note("failed", "a", {"kind": "crash"}, local=True)
+    assert (store.clear(), store.clear(), hits(store, "a")) == (2, 0, [])
+    assert (store.root / "settings.json").exists() and store.read_note("failed", "a", local=True)

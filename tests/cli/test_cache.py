@@ -1,0 +1,207 @@
+import json
+import os
+import time
+import zipfile
+
+import pytest
+
+from comfyui_kiln.runtime.cache import GB, Cache
+from comfyui_kiln.runtime.failure import Failure
+from comfyui_kiln.runtime.ledger import Ledger
+from comfyui_kiln.runtime.settings import Settings
+from comfyui_kiln.store import Store
+from comfyui_kiln.store.archive import INDEX
+from store.samples import ROOMY, hits, key_of, publish
+
+DAY_S = 24 * 3600
+
+
+def ledger_of(store):
+    return Ledger(Cache(Settings(), store.root, store.root))
+
+
+def regions(answer):
+    return [entry["key"]["region"] for entry in json.loads(answer)["entries"]]
+
+
+@pytest.fixture
+def store(tmp_path):
+    """It holds "new", "middle" and "old", last used 1, 5 and 9 days ago."""
+    store = Store(tmp_path / "cache", ROOMY)
+    for name, days in (("middle", 5), ("new", 1), ("old", 9)):
+        entry = publish(store, tmp_path / "sources", name, size=100_000)
+        os.utime(entry.path.parent / "manifest.json", (time.time() - days * DAY_S,) * 2)
+    return store
+
+
+@pytest.fixture
+def second(kiln, store, tmp_path, monkeypatch):
+    """An empty cache that the commands now use, after `store` went into out.zip."""
+    (timed,) = (listed.entry for listed in store.listing() if listed.entry.key == key_of("new"))
+    ledger_of(store).note_speedup(timed, 1.5)
+    assert kiln("cache", "export", "out.zip")[0] == 0
+    monkeypatch.setenv("KILN_CACHE_DIR", str(tmp_path / "second"))
+    return Store(tmp_path / "second", ROOMY)
+
+
+def test_list_shows_the_latest_used_first_and_is_no_use(kiln, store):
+    before = store.listing()
+    code, answer, _ = kiln("cache", "list", "--json")
+    assert (code, regions(answer)) == (0, ["new", "middle", "old"])
+    assert json.loads(answer)["size_bytes"] == store.size_bytes()
+    assert [line.split()[0] for line in kiln("cache", "list")[1].splitlines()] == [
+        "REGION",
+        "new",
+        "middle",
+        "old",
+        "3",
+    ]
+    assert store.listing() == before
+
+
+def test_list_creates_no_cache(kiln, tmp_path):
+    assert regions(kiln("cache", "list", "--json")[1]) == []
+    assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "gone"),
+    [
+        ([], []),
+        (["--max-gb", 250_000 / GB], ["old"]),
+        (["--unused-days", 3], ["middle", "old"]),
+        (["--max-gb", 0], ["new", "middle", "old"]),
+    ],
+)
+def test_prune_deletes_what_its_dry_run_names(kiln, store, options, gone):
+    assert regions(kiln("cache", "prune", "--json", "--dry-run", *options)[1]) == gone
+    assert len(store.listing()) == 3
+    assert regions(kiln("cache", "prune", "--json", *options)[1]) == gone
+    assert [name for name in ("new", "middle", "old") if not hits(store, name)] == gone
+
+
+@pytest.mark.parametrize("size", ["-1", "nan", "2GB"])
+def test_prune_refuses_a_size_that_is_none(kiln, store, size):
+    code, _, complaint = kiln("cache", "prune", f"--max-gb={size}")
+    assert (code, len(store.listing())) == (2, 3)
+    assert "must be a number" in complaint
+
+
+def test_import_brings_entries_and_timings_and_warns(kiln, second):
+    code, answer, warning = kiln("cache", "import", "out.zip", "--json")
+    assert (code, json.loads(answer)["imported"]) == (0, 3)
+    assert "machine code" in warning
+    assert [hits(second, name) for name in ("new", "middle", "old")] == [["new"], ["middle"], ["old"]]
+    assert [ledger_of(second).speedup(*second.lookup(key_of(name))) for name in ("new", "old")] == [1.5, None]
+
+
+def test_a_second_import_keeps_what_this_machine_has_learnt(kiln, second):
+    kiln("cache", "import", "out.zip")
+    (entry,) = second.lookup(key_of("new"))
+    ledger_of(second).note_speedup(entry, 0.8)
+    answer = json.loads(kiln("cache", "import", "out.zip", "--json")[1])
+    assert (answer["imported"], answer["present"]) == (0, 3)
+    assert (second.lookup(key_of("new")), ledger_of(second).speedup(entry)) == ([entry], 0.8)
+
+
+def test_export_leaves_out_damaged_and_rejected_entries(kiln, store):
+    new, middle, _ = (listed.entry for listed in store.listing())
+    (new.path / "model.so").write_bytes(bytes(100_000))
+    ledger_of(store).reject(middle.id, Failure("mismatch", "test", "middle", "verify", "wrong"))
+    answer = json.loads(kiln("cache", "export", "out.zip", "--json")[1])
+    assert (answer["exported"], answer["left_out"]) == (1, 2)
+    with zipfile.ZipFile("out.zip") as archive:
+        assert regions(archive.read(INDEX)) == ["old"]
+
+
+def test_export_of_an_empty_cache_fails(kiln, tmp_path):
+    code, answer, _ = kiln("cache", "export", "out.zip", "--json")
+    assert code == 1 and "empty" in json.loads(answer)["error"]
+    assert not (tmp_path / "out.zip").exists()
+
+
+def repack(change):
+    """Write changed.zip, after `change(members, index)`."""
+    with zipfile.ZipFile("out.zip") as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    index = json.loads(members.pop(INDEX))
+    change(members, index)
+    with zipfile.ZipFile("changed.zip", "w") as archive:
+        for name, content in {INDEX: json.dumps(index), **members}.items():
+            archive.writestr(name, content)
+    return "changed.zip"
+
+
+@pytest.mark.parametrize(
+    "name", ["../out", "a/../../../out", "/out", "C:/out", "..\\out", "a:stream", "NUL.txt", "a/.. /b", ""]
+)
+def test_import_refuses_a_path_that_could_leave_the_cache(kiln, second, name):
+    def rename(members, index):
+        files = index["entries"][2]["files"]
+        files[name] = files.pop("model.so")
+        members[f"2/{name}"] = members.pop("2/model.so")
+
+    code, _, complaint = kiln("cache", "import", repack(rename))
+    assert (code, second.listing()) == (2, [])
+    assert "could lead out of the cache" in complaint
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda members, index: members.update({"2/model.so": bytes(100_000)}), "2/model.so in it fails its checksum"),
+        (lambda members, index: members.update({"2/empty": bytes(10**6)}), "2/empty in it has the wrong size"),
+        (lambda members, index: members.pop("2/model.so"), "2/model.so"),
+        (lambda members, index: members.update({INDEX: b"{"}), f"{INDEX} is damaged"),
+        (lambda members, index: index.update(format=2), "format 2"),
+        (lambda members, index: index["entries"][2].pop("key"), "'key'"),
+        (lambda members, index: index["entries"][2].update(meta=None), '"meta" of entry 2'),
+        (lambda members, index: index["entries"][2]["files"]["empty"].update(size=-(10**9)), "valid size"),
+        (lambda members, index: index["entries"][2]["notes"].update(speedup="fast"), "'fast' as a speed-up"),
+    ],
+)
+def test_import_takes_nothing_from_a_damaged_archive(kiln, second, change, cause):
+    code, _, complaint = kiln("cache", "import", repack(change))
+    assert (code, second.listing()) == (2, [])
+    assert cause in complaint
+
+
+def test_no_cut_or_flipped_byte_gets_wrong_content_in(kiln, second, tmp_path):
+    whole = (tmp_path / "out.zip").read_bytes()
+    # The index and zip's own directory are at the end.
+    for position in (0, 30, 50_000, *range(len(whole) - 1400, len(whole), 37)):
+        flipped = whole[:position] + bytes([whole[position] ^ 0x5A]) + whole[position + 1 :]
+        for damaged in (whole[:position], flipped):
+            (tmp_path / "damaged.zip").write_bytes(damaged)
+            code, _, _ = kiln("cache", "import", "damaged.zip")
+            found = [name for name in ("new", "middle", "old") if hits(second, name)]
+            assert (code, len(found)) in ((0, 3), (2, 0))
+            second.clear()
+
+
+def test_import_refuses_more_than_the_stated_size(kiln, second):
+    code, _, complaint = kiln("cache", "import", "out.zip", "--max-gb", 200_000 / GB)
+    assert (code, second.listing()) == (2, [])
+    assert "the limit is 200,000" in complaint and "--max-gb" in complaint
+
+
+def test_import_fails_if_the_cache_cannot_hold_it(kiln, second, tmp_path, monkeypatch):
+    large = Store(tmp_path / "large", ROOMY)
+    for name in "ab":
+        publish(large, tmp_path / "sources", name, size=700_000)
+    monkeypatch.setenv("KILN_CACHE_DIR", str(large.root))
+    kiln("cache", "export", "large.zip")
+    monkeypatch.setenv("KILN_CACHE_DIR", str(second.root))
+    monkeypatch.setenv("KILN_CACHE_GB", "0.001")
+    assert kiln("cache", "import", "large.zip")[0] == 2
+    code, _, complaint = kiln("cache", "import", "large.zip", "--max-gb", 1)
+    assert code == 1 and "1 of the archive's 2 entries do not fit" in complaint
+
+
+def test_retry_forgets_a_rejection_and_deletes_its_artifact(kiln, store):
+    ledger, rejected = ledger_of(store), store.listing()[0].entry
+    ledger.reject(rejected.id, Failure("crash", "test", "new", "run", "it died"))
+    before = ledger.last_retry()
+    assert json.loads(kiln("retry", "--json")[1]) == {"forgotten": 1}
+    assert (hits(store, "new"), hits(store, "old"), ledger.rejection(rejected)) == ([], ["old"], None)
+    assert ledger.last_retry() != before

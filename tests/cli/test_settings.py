@@ -1,0 +1,123 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from comfyui_kiln.runtime.settings import Settings, load_settings
+
+EVERY_SETTING = {
+    "mode": "cache-only",
+    "cache_dir": str(Path("/données/キャッシュ").absolute()),
+    "cache_gb": 2.5,
+    "temp_dir": str(Path("/scratch").absolute()),
+    "timeout_s": 90,
+    "memory_gb": 4,
+    "stall_s": 30,
+    "turn_after_s": 0,
+    "flags": {"iree": ["--iree-opt-level=O3"]},
+    "recipe": {"inductor": "aoti"},
+    "target": "gfx942",
+}
+
+
+def load(folder, content, **environment):
+    text = json.dumps(content) if isinstance(content, dict) else content
+    (folder / "settings.json").write_bytes(text.encode() if isinstance(text, str) else text)
+    return load_settings(folder, environment)
+
+
+def values(settings):
+    return {name: str(value) if isinstance(value, Path) else value for name, (value, _) in settings.in_force().items()}
+
+
+def test_without_a_file_everything_is_at_its_default(tmp_path):
+    assert load_settings(tmp_path, {}) == load_settings(None, {}) == Settings()
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_the_file_is_read_however_an_editor_saved_it(tmp_path, encoding, newline):
+    text = json.dumps({"version": 1, **EVERY_SETTING}, indent=2, ensure_ascii=False) + "\n"
+    settings = load(tmp_path, text.replace("\n", newline).encode(encoding))
+    assert (values(settings), settings.problems) == (EVERY_SETTING, [])
+    assert set(settings.origins.values()) == {str(tmp_path / "settings.json")}
+
+
+def test_every_setting_has_a_variable():
+    environment = {
+        f"KILN_{name.upper()}": value if isinstance(value, str) else json.dumps(value)
+        for name, value in EVERY_SETTING.items()
+    }
+    settings = load_settings(None, environment)
+    assert (values(settings), settings.problems) == (EVERY_SETTING, [])
+    assert list(settings.origins.values()) == list(environment)
+
+
+def test_a_variable_wins_over_the_file_unless_it_is_empty_or_bad(tmp_path):
+    content = {"cache_gb": 1, "stall_s": 2, "timeout_s": 3}
+    settings = load(tmp_path, content, KILN_CACHE_GB="7", KILN_STALL_S="", KILN_TIMEOUT_S="soon")
+    assert (settings.cache_gb, settings.stall_s, settings.timeout_s) == (7, 2, 3)
+    assert settings.problems == ['KILN_TIMEOUT_S: timeout_s = "soon" must be a plain number, 1 or more.']
+
+
+def test_quotes_and_spaces_that_windows_leaves_in_a_variable_are_dropped(tmp_path):
+    settings = load_settings(None, {"KILN_MODE": "off ", "KILN_CACHE_DIR": f'"{tmp_path}"'})
+    assert (settings.mode, settings.cache_dir) == ("off", tmp_path)
+
+
+def test_a_misspelt_variable_is_reported_and_an_unrelated_one_is_not():
+    problems = load_settings(None, {"KILN_CACHEDIR": "x", "KILN_PYTHON": "y", "KILN_BACKEND_CACHE": "z"}).problems
+    assert problems == ["The variable KILN_CACHEDIR is not a setting; did you mean KILN_CACHE_DIR?"]
+
+
+def test_a_variable_names_the_file_and_paths_in_it_start_there(tmp_path):
+    (tmp_path / "fleet.json").write_text('{"cache_dir": "artifacts"}')
+    assert load_settings(None, {"KILN_SETTINGS": str(tmp_path / "fleet.json")}).cache_dir == tmp_path / "artifacts"
+    (problem,) = load_settings(None, {"KILN_SETTINGS": str(tmp_path / "absent.json")}).problems
+    assert "absent.json could not be read" in problem
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "advice"),
+    [
+        ("timeout", 5, 'did you mean "timeout_s"?'),
+        ("Cache_GB", 5, 'did you mean "cache_gb"?'),
+        ("mode", "cache_only", 'did you mean "cache-only"?'),
+        ("mode", ["off"], "must be one of on, off, cache-only"),
+        ("memory_gb", 0, "the nearest valid value is 0.1"),
+        ("cache_gb", "2,5", "must be a plain number"),
+        ("cache_gb", True, "must be a plain number"),
+        ("cache_gb", float("inf"), "must be a plain number"),
+        ("cache_dir", "C:\temp", "control character"),
+        ("flags", {"ire": []}, 'did you mean "iree"?'),
+        ("flags", {"iree": "--a"}, 'such as ["--a"]'),
+        ("flags", ["--a"], "must be an object by backend"),
+    ],
+)
+def test_a_bad_setting_is_reported_and_costs_no_other(tmp_path, name, value, advice):
+    settings = load(tmp_path, {name: value, "stall_s": 5})
+    (problem,) = settings.problems
+    assert name in problem and advice in problem
+    assert values(settings) == {**values(Settings()), "stall_s": 5}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{\n"cache_gb": 5,\n"mode" "off"}', "line 3"),
+        (r'{"cache_dir": "C:\Kiln"}', "C:/temp"),
+        ('{"cache_dir": "données"}'.encode("cp1252"), "save it as UTF-8"),
+        ("[]", "one object"),
+        pytest.param("[" * 100_000, "could not be read", id="nested"),
+    ],
+)
+def test_a_broken_file_is_reported_and_not_used(tmp_path, content, cause):
+    settings = load(tmp_path, content)
+    (problem,) = settings.problems
+    assert "settings.json" in problem and cause in problem
+    assert values(settings) == values(Settings())
+
+
+def test_a_repeated_setting_is_reported(tmp_path):
+    settings = load(tmp_path, '{"stall_s": 1, "stall_s": 2}')
+    assert settings.stall_s == 2 and "set twice" in settings.problems[0]
