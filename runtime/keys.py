@@ -24,6 +24,7 @@ def family_parts(request: Request) -> dict[str, str]:
     return {
         "format": str(FORMAT),
         "torch": str(torch.__version__),
+        "device number": str(torch.device(request["device"]).index or 0),
         "region": request["region"],
         "configuration": digest(request["skeleton"]),
         "arguments": digest([request["call"], [len(shape) for shape, _ in request["inputs"]]]),

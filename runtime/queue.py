@@ -88,7 +88,7 @@ class BuildQueue:
             order.cancelled = True
         return bool(orders)
 
-    def before_sampling(self) -> None:
+    def before_sampling(self, *, may_unload: bool) -> None:
         """Clear the device for the sampler, after giving overdue orders the turn that an idle queue never did."""
         with self._lock:
             overdue = [order for order in self._orders.values() if _needs_idle(order) and self._is_overdue(order)]
@@ -97,7 +97,7 @@ class BuildQueue:
         with self.holding_worker():
             for order in turn:
                 log.info("Kiln: %s takes its turn on the device before this sampler run.", order.job.region)
-                if order.uses_device_memory:
+                if order.uses_device_memory and may_unload:
                     host.make_room(torch.device(order.request["device"]), _device_bytes(order))
                 self.wait(order)
         while (running := self._running) and running.uses_device_memory and not running.waited:

@@ -39,23 +39,38 @@ class Region:
         run = self._run
         if run.step.is_in_eager_call:
             return forward(*args, **kwargs)
-        try:
-            call = Call(self._class, args, kwargs)
-            if call.is_light or host.is_capturing(call.device):
-                return forward(*args, **kwargs)
-            route = self._route(call, forward)
-            if route.artifact is not None:
-                result = self._call_compiled(route, route.artifact, call, forward)
-                if result is not _EAGER:
+        if (planned := self._plan(forward, args, kwargs)) is None:
+            return forward(*args, **kwargs)
+        route, call = planned
+        if route.artifact is not None and call is not None:
+            try:
+                if (result := self._call_compiled(route, route.artifact, call, forward)) is not _EAGER:
                     return result
-        except Uncompilable as reason:
-            route = run.detour(self._class.__name__, str(reason))
+            except Uncompilable as reason:
+                route = run.detour(self._class.__name__, str(reason))
         run.step.eager.append(route)
         if route.descends:
             with swapped((part.module, part) for part in self._heavy_parts()):
                 return forward(*args, **kwargs)
         run.report_failure(route)
         return self._eager(forward, *args, **kwargs)
+
+    def _plan(
+        self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Route, Call | None] | None:
+        """None for a call that is not worth counting."""
+        try:
+            call = Call(self._class, args, kwargs)
+            if call.is_light or host.is_capturing(call.device):
+                return None
+            return self._route(call, forward), call
+        except Uncompilable as reason:
+            return self._run.detour(self._class.__name__, str(reason)), None
+        except host.Interrupt:
+            raise
+        except Exception as error:
+            # A model that surprises Kiln must still render.
+            return self._run.detour_after(self._class.__name__, error), None
 
     def _heavy_parts(self) -> list["Region"]:
         if self._parts is None:
@@ -133,6 +148,7 @@ class Region:
         if not comparison.acceptable:
             self._run.reject(route, "mismatch", "verify", str(comparison))
             return None
+        route.reason = ""
         artifact.verified.setdefault(call.layout, Verification(comparison.error, reference.seconds, seconds))
         return outputs if options is call.options else None
 
@@ -149,7 +165,9 @@ class Region:
         if is_memory:
             host.empty_device_cache()
             advice = "Use a smaller size or batch, or fewer ControlNets. The next run tries the artifact again."
+            assert route.supply is not None
             failure = Failure("memory", artifact.backend, artifact.region, "run", cause, advice)
+            failure = route.supply.documented(failure, artifact.entry)
             self._run.engine.jobs.add_failed(failure)
             route.fall_back(failure.explain(), failure)
             return None

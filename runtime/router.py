@@ -97,7 +97,7 @@ class Router:
                 route.reason = "it is being built in the background"
             if self._place(order, search, supply, waits=self._choices.waits and not is_spare):
                 search.ordered.add(supply)
-                return not order.cancelled or bool(ready)
+                return not order.cancelled
 
         if ready and target:
             route.reason = f"it is built for {target}, not for this machine"
@@ -149,6 +149,9 @@ class Router:
         route.speedup = timed[best]
         if timed[best] < _WORTH_USING:
             route.reason = f"{best.offer.name} was not faster than eager"
+            likeliest = self.offers(search.call.device)[0]
+            if lack := likeliest.unavailable:
+                route.reason += f", and {likeliest.name} cannot be tried: {lack.cause}. {lack.remedy.rstrip('.')}"
             return False
         return self._adopt(search, best, ready[best])
 
@@ -159,6 +162,8 @@ class Router:
             try:
                 artifact.load(search.call.device, engine.temp)
             except Exception as error:
+                if not artifact.entry.path.exists():  # Another process has just evicted it.
+                    return True
                 cause = f"{type(error).__name__}: {error}"
                 # Neither a lack of memory nor a missing runtime is the artifact's fault.
                 if host.is_out_of_memory(error) or isinstance(error, (ImportError, OSError)):

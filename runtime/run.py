@@ -15,7 +15,7 @@ from ..contract.comparison import all_finite
 from . import host
 from .choices import AUTO, Choices
 from .engine import Engine
-from .failure import KilnError
+from .failure import Failure, KilnError
 from .region import Region
 from .regions import find_regions
 from .report import RunReport
@@ -42,10 +42,11 @@ class Step:
 
 
 class Run:
-    def __init__(self, engine: Engine, choices: Choices, model: nn.Module) -> None:
+    def __init__(self, engine: Engine, choices: Choices, model: nn.Module, *, may_unload: bool = True) -> None:
+        """`may_unload` is false once a sampler is under way, as its models must then stay where they are."""
         self.engine, self.choices, self.model = engine, choices, model
         engine.notice_retry()
-        engine.queue.before_sampling()
+        engine.queue.before_sampling(may_unload=may_unload)
         self.router = Router(engine, choices)
         modules = find_regions(model)
         self._regions = [Region(self, module, f"{index} of {len(modules)}") for index, module in enumerate(modules, 1)]
@@ -64,6 +65,17 @@ class Run:
         if (region, reason) not in self._detours:
             self._detours[region, reason] = Route(region, reason=reason, descends=True)
         return self._detours[region, reason]
+
+    def detour_after(self, region: str, error: Exception) -> Route:
+        """The route of calls that Kiln's own code stumbled over."""
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        if (region, cause) not in self._detours:
+            advice = "This is a bug in Kiln. Please report it with the traceback from ComfyUI's log."
+            failure = Failure("unavailable", self.choices.backend, region, "dispatch", cause, advice)
+            if self.engine.warn(failure):
+                log.info("Kiln: where that happened:", exc_info=error)
+            self._detours[region, cause] = Route(region, reason=failure.explain(), failure=failure)
+        return self._detours[region, cause]
 
     def reject(self, route: Route, kind: str, stage: str, cause: str) -> None:
         artifact, supply = route.artifact, route.supply

@@ -93,6 +93,10 @@ class Supply:
             found.changed = miss.reason
             return False
         if rejection := engine.ledger.rejection(entry):
+            # A quarantine is found at the start, when no call is at hand to make a reproducer from.
+            if not rejection.reproducer:
+                rejection = self.documented(rejection, entry)
+                engine.ledger.reject(entry.id, rejection)
             found.rejected = rejection
             return False
         found.artifact = artifact
@@ -154,19 +158,21 @@ class Supply:
         job = Job(offer.name, self.request["region"], recipe)
         return Order(name, self.request, offer.name, host.worker_setup(offer.device), offer.circumstances, job)
 
-    def reject(self, artifact: Artifact, kind: str, stage: str, cause: str) -> Failure:
-        """Never run this artifact again, and leave a reproducer."""
-        engine, offer, entry = self._engine, self.offer, artifact.entry
-        failure = Failure(kind, offer.name, artifact.region, stage, cause)
+    def documented(self, failure: Failure, entry: Entry) -> Failure:
+        """The failure of a built artifact, with a reproducer of its build."""
+        offer = self.offer
         name = entry.meta["recipe"]
-        task = self._rung(
-            entry.key, next((recipe for recipe in offer.recipes if recipe.name == name), Recipe(name))
-        ).task
+        recipe = next((recipe for recipe in offer.recipes if recipe.name == name), Recipe(name))
+        task = self._rung(entry.key, recipe).task
         setup = host.worker_setup(offer.device)
-        folder = engine.write_reproducer(failure, task, setup, offer.circumstances, offer.key_parts)
-        failure = replace(failure, reproducer=str(folder or ""))
-        engine.ledger.reject(entry.id, failure)
-        engine.jobs.add_failed(failure)
+        folder = self._engine.write_reproducer(failure, task, setup, offer.circumstances, offer.key_parts)
+        return replace(failure, reproducer=str(folder or ""))
+
+    def reject(self, artifact: Artifact, kind: str, stage: str, cause: str) -> Failure:
+        """Never run this artifact again."""
+        failure = self.documented(Failure(kind, artifact.backend, artifact.region, stage, cause), artifact.entry)
+        self._engine.ledger.reject(artifact.entry.id, failure)
+        self._engine.jobs.add_failed(failure)
         artifact.verified.clear()
-        backends.backend(offer.name).release_memory()
+        backends.backend(artifact.backend).release_memory()
         return failure

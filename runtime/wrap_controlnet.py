@@ -26,7 +26,7 @@ class _CompiledControlNet(_Base):
 
     def get_control(self, *args: Any, **kwargs: Any) -> Any:
         if self._kiln_run is None:
-            self._kiln_run = Run(engine(), self.kiln_choices, self.control_model)
+            self._kiln_run = Run(engine(), self.kiln_choices, self.control_model, may_unload=False)
         return self._kiln_run.run_step(partial(super().get_control, *args, **kwargs))
 
     def cleanup(self) -> None:

@@ -12,7 +12,8 @@ from .engine import engine
 from .run import Run
 
 _KEY = "kiln"
-_current: ContextVar[Run | None] = ContextVar("kiln_run", default=None)
+_runs: ContextVar[dict[Any, Run] | None] = ContextVar("kiln_runs", default=None)
+"""By diffusion model, since a guider may sample with several."""
 
 
 def wrap_model(patcher: Any, choices: Choices) -> Any:
@@ -39,18 +40,20 @@ class _Sampling:
 
     def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         patcher = executor.class_obj.model_patcher
-        run = Run(engine(), self._choices, patcher.model.diffusion_model)
-        offers = run.router.offers(patcher.load_device)
+        model = patcher.get_model_object("diffusion_model")
+        runs = {model: Run(engine(), self._choices, model)}
+        offers = runs[model].router.offers(patcher.load_device)
         workspace = max(
             backends.backend(offer.name).workspace_bytes(offer.device) * bool(offer.recipes) for offer in offers
         )
-        token = _current.set(run)
+        token = _runs.set(runs)
         try:
             with host.reserving_memory(workspace):
                 return executor(*args, **kwargs)
         finally:
-            _current.reset(token)
-            run.finish()
+            _runs.reset(token)
+            for run in runs.values():
+                run.finish()
 
     def apply(
         self,
@@ -64,9 +67,9 @@ class _Sampling:
         **kwargs: Any,
     ) -> Any:
         options = transformer_options or {}
-        run = _current.get()
+        runs = _runs.get()
         # Outside a sampler run, inside another step, or on one of several GPUs' own threads.
-        if run is None or run.is_in_step:
+        if runs is None or any(run.is_in_step for run in runs.values()):
             return executor(x, t, c_concat, c_crossattn, control, options, **kwargs)
 
         def step() -> Any:
@@ -79,7 +82,9 @@ class _Sampling:
         aside = None
         if host.CORE_COMPILE in options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {}):
             aside = "TorchCompileModel compiles this model, so Kiln stands aside"
-        elif executor.class_obj.diffusion_model is not run.model:
-            aside = "another node replaced the whole model"
-        workload = (type(run.model).__name__, x.shape, getattr(c_crossattn, "shape", None))
-        return run.run_step(step, workload, aside=aside)
+        # That node may have put its compiled module in the model's place already.
+        model = next(iter(runs)) if aside else executor.class_obj.diffusion_model
+        if model not in runs:
+            runs[model] = Run(engine(), self._choices, model, may_unload=False)
+        workload = (type(model).__name__, x.shape, getattr(c_crossattn, "shape", None))
+        return runs[model].run_step(step, workload, aside=aside)

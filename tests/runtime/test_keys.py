@@ -33,7 +33,8 @@ def key(of, pattern=None, **parts):
         ({"call": ["tuple", ["float", 0.5]]}, {"arguments"}),
         ({"opaque_attention": True}, {"attention"}),
         ({"options": {"sigmas": ["opaque"]}}, set()),
-        ({"device": "cuda:1"}, set()),
+        ({"device": "cuda:0"}, set()),
+        ({"device": "cuda:1"}, {"device number"}),
     ],
 )
 def test_what_changes_the_key_and_what_does_not(changes, parts):
