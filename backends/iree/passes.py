@@ -3,7 +3,8 @@
 import re
 
 _EVENT = re.compile(
-    rb'"pass-execution", "cat": "PERF", "ph": "[BE]", "pid": \d+, "tid": (\d+)(?:[^`\n]*`pass-execution` running `([^`]+)`)?'
+    rb'"pass-execution", "cat": "PERF", "ph": "[BE]", "pid": \d+, "tid": (\d+)'
+    rb"(?:[^`\n]*`pass-execution` running `([^`]+)`)?"
 )
 _SCHEDULERS = ("OpToOpPassAdaptor", "OpPipelineAdaptorPass")
 """Not passes of their own: they hand nested passes to threads."""

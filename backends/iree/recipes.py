@@ -24,5 +24,5 @@ LADDERS = {
     "cpu": (KERNELS, _TILED, _PLAIN),
     "cuda": (_OPTIMIZED, _PLAIN, UNFUSED),
     "hip": (_OPTIMIZED, _PLAIN, UNFUSED),
-    "vulkan": (_OPTIMIZED, PORTABLE),
+    "vulkan": (_recipe("default"), PORTABLE),  # O3 gives wrong attention in SPIR-V
 }

@@ -1,0 +1,70 @@
+"""ComfyUI's own blocks."""
+
+import pytest
+import torch
+
+from comfyui_kiln.worker.stand_ins import StandIns
+
+FAST_FLAGS = ["--iree-opt-level=O3", "--iree-opt-data-tiling", "--iree-llvmcpu-enable-ukernels=all"]
+
+
+@pytest.fixture
+def layers(comfyui):
+    import comfy.ldm.modules.attention
+    import comfy.ops
+
+    with StandIns().installed(), torch.no_grad():
+        yield comfy.ops.manual_cast
+
+
+def as_function(block, activations, dtype=torch.float32):
+    """The block as a function of its inputs and then its weights, and examples of both."""
+    weights = {name: torch.randn(p.shape) / p[0].numel() ** 0.5 for name, p in block.named_parameters()}
+
+    def function(*tensors):
+        inputs = tuple(tensor.clone() for tensor in tensors[: len(activations)])
+        return (torch.func.functional_call(block, dict(zip(weights, tensors[len(inputs) :], strict=True)), inputs),)
+
+    return function, [tensor.to(dtype) for tensor in (*activations, *weights.values())]
+
+
+def assert_right(program, function, tensors):
+    (output,), (expected,) = program(list(tensors)), function(*tensors)
+    assert (output - expected).norm() / (expected - tensors[0]).norm() < 1e-4
+
+
+def transformer_block(layers, width, tokens, dtype=torch.float32):
+    from comfy.ldm.modules.attention import BasicTransformerBlock
+
+    block = BasicTransformerBlock(width, width // 64, 64, context_dim=64, operations=layers)
+    return as_function(block, [torch.randn(2, tokens, width), torch.randn(2, 77, 64)], dtype)
+
+
+def test_a_res_block_with_symbolic_sizes(attempt, layers):
+    """With IREE's aggressive fusion this one writes out of bounds."""
+    from comfy.ldm.modules.diffusionmodules.openaimodel import ResBlock
+
+    block = ResBlock(64, 1280, 0, operations=layers)
+    function, tensors = as_function(block, [torch.randn(2, 64, 12, 12), torch.randn(2, 1280)])
+    program = attempt.program(function, tensors, symbolic=[[0, 2, 3], [0]])
+    assert_right(program, function, tensors)
+    assert_right(program, function, [torch.randn(3, 64, 7, 19), torch.randn(3, 1280), *tensors[2:]])
+
+
+def test_an_sdxl_block_builds_with_the_flags_that_fail_on_torchs_layer_norm(attempt, layers):
+    function, tensors = transformer_block(layers, 1280, 64)
+    assert_right(attempt.program(function, tensors, flags=FAST_FLAGS), function, tensors)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "machine_code"),
+    [
+        ("gfx942", torch.bfloat16, b"amdgcn-amd-amdhsa"),
+        ("sm_86", torch.float16, b".target sm_86"),
+        ("vulkan", torch.float16, b"\x03\x02\x23\x07"),  # SPIR-V's magic number
+    ],
+    ids=["gfx942", "sm_86", "vulkan"],
+)
+def test_a_transformer_block_cross_compiles(attempt, layers, target, dtype, machine_code):
+    handle = attempt.build(*transformer_block(layers, 64, 64, dtype), target=target)
+    assert machine_code in (attempt.folder / handle["module"]).read_bytes()
