@@ -136,7 +136,7 @@ def decompose(program: torch.export.ExportedProgram, for_target: Table) -> torch
     for op in _KEPT_WHOLE:
         table.pop(op, None)
     table.update({**_COMMON, **for_target})
-    module = program.run_decompositions(table).graph_module
+    module: torch.fx.GraphModule = program.run_decompositions(table).graph_module
     # The server's guards have checked all that these assert.
     for node in reversed(module.graph.nodes):
         if node.op == "call_function" and not node.users:

@@ -51,7 +51,8 @@ def test_a_res_block_with_symbolic_sizes(attempt, layers):
     assert_right(program, function, [torch.randn(3, 64, 7, 19), torch.randn(3, 1280), *tensors[2:]])
 
 
-def test_an_sdxl_block_builds_with_the_flags_that_fail_on_torchs_layer_norm(attempt, layers):
+def test_an_sdxl_block_builds_with_the_fastest_flags(attempt, layers):
+    """They are known to overflow the stack in a layer norm of this width, unless it is decomposed as Kiln does."""
     function, tensors = transformer_block(layers, 1280, 64)
     assert_right(attempt.program(function, tensors, flags=FAST_FLAGS), function, tensors)
 
@@ -59,7 +60,7 @@ def test_an_sdxl_block_builds_with_the_flags_that_fail_on_torchs_layer_norm(atte
 @pytest.mark.parametrize(
     ("target", "dtype", "machine_code"),
     [
-        ("gfx942", torch.bfloat16, b"amdgcn-amd-amdhsa"),
+        ("gfx942", torch.bfloat16, b"-amd-amdhsa-"),
         ("sm_86", torch.float16, b".target sm_86"),
         ("vulkan", torch.float16, b"\x03\x02\x23\x07"),  # SPIR-V's magic number
     ],

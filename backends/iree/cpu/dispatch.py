@@ -29,7 +29,8 @@ def _torch_type(tensor: torch.Tensor) -> str:
 def define(name: str, kernel: Kernel, tensors: Sequence[torch.Tensor]) -> str:
     """The function `name` takes `tensors`: one with the shape of the result, and then the operands."""
     host, device = Writer(), Writer()
-    buffers, shaped_types, sizes = [], [], []
+    buffers, shaped_types = [], []
+    sizes: list[str] = []
     for number, tensor in enumerate(tensors):
         value, builtin = f"%tensor{number}", _builtin_type(tensor)
         host.lines.append(f"{value} = torch_c.to_builtin_tensor %torch{number} : {_torch_type(tensor)} -> {builtin}")

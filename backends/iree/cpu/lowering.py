@@ -61,7 +61,7 @@ def _is_static(*sizes: int) -> bool:
     return all(isinstance(size, int) for size in sizes)
 
 
-def _example(size: int | torch.SymInt) -> int:
+def _example(size: Any) -> int:
     """Comparing the symbol itself would narrow the sizes that the artifact accepts."""
     return size if isinstance(size, int) else int(size.node.hint)
 
