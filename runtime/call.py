@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..contract import Uncompilable
+from ..contract.carry import WINDOW, find_carry, with_carry
 from ..contract.values import OPTIONS_SLOT, PLAIN_TENSORS, decode, encode
 from . import host
 
@@ -31,6 +32,10 @@ class Call:
         elif _OPTIONS in names[: len(args)] and isinstance(args[place := names.index(_OPTIONS)], dict):
             self.options, args = args[place], (*args[:place], OPTIONS_SLOT, *args[place + 1 :])
         self._carry: tuple[int, list[Any], list[int]] | None = None
+        if (position := find_carry(arguments := [*args, *kwargs.values()])) is not None:
+            slots, cursor = arguments[position : position + 2]
+            self._carry = position, slots, cursor
+            args, kwargs = with_carry(args, kwargs, position, slots[cursor[0] : cursor[0] + WINDOW], [0])
         self.tensors: list[torch.Tensor] = []
         self.spec = encode((args, kwargs), self.tensors)
         self.layout = tuple([(tensor.shape, tensor.dtype) for tensor in self.tensors])

@@ -33,11 +33,13 @@ class StandIns:
         if "comfy.ops" not in sys.modules:
             yield
             return
-        from comfy import ops
+        from comfy import model_management, ops
         from comfy.ldm.modules.attention import optimized_attention
 
         by_original: dict[int, Callable[..., Any]] = {
             **_kitchen_twins(),
+            **_sliced_attention_twin(),
+            id(model_management.get_free_memory): _refused_in_export(model_management.get_free_memory),
             id(optimized_attention): self._attention_through(optimized_attention),
             id(ops.cast_bias_weight): self._cast,
             id(ops.uncast_bias_weight): _nothing,
@@ -97,6 +99,9 @@ class StandIns:
             if not torch.compiler.is_exporting():
                 with _unobserved():
                     return chosen(q, k, v, heads, mask, attn_precision, skip_reshape, skip_output_reshape, **extra)
+            if not skip_reshape:
+                # Some blocks leave their heads split.
+                q, k, v = (tensor.flatten(2) for tensor in (q, k, v))
             upcast = attn_precision == torch.float32
             result: torch.Tensor
             if self._attention_op_is_opaque:
@@ -110,6 +115,32 @@ class StandIns:
             return result.transpose(1, 2) if skip_output_reshape else result.flatten(2)
 
         return stand_in
+
+
+def _refused_in_export(get_free_memory: Callable[..., Any]) -> Callable[..., Any]:
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_exporting():
+            raise Uncompilable("it splits its work by the memory that is free at that moment")
+        return get_free_memory(*args, **kwargs)
+
+    return stand_in
+
+
+def _sliced_attention_twin() -> dict[int, Callable[..., Any]]:
+    """The VAEs' attention of one head, which slices by free memory. Keys, values and the result have tokens last."""
+    if (module := sys.modules.get("comfy.ldm.modules.diffusionmodules.model")) is None:
+        return {}
+    sliced: Callable[..., torch.Tensor] = module.slice_attention
+
+    def stand_in(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        # On a GPU Kiln's op calls the kernel that was chosen for the sampler, and ComfyUI avoids that one here.
+        if q.device.type != "cpu" or not torch.compiler.is_exporting():
+            with _unobserved():
+                return sliced(q, k, v)
+        result: torch.Tensor = attention(q[:, None], k.mT[:, None], v.mT[:, None], None, None, False)
+        return result.flatten(2).mT
+
+    return {id(sliced): stand_in}
 
 
 def _kitchen_twins() -> dict[int, Callable[..., Any]]:

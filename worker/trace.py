@@ -2,12 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
 
 from ..contract import Uncompilable
+from ..contract.carry import Position, Window, find_carry, with_carry
 from ..contract.messages import Guards, Request
 from ..contract.values import decode, encode
 from .code_watch import CodeWatch
@@ -55,9 +55,15 @@ class Trace:
     def eager(self) -> Iterator[Callable[[], object]]:
         """The bare block, to be timed. Call `run_eager` first."""
         inputs = [tensor.clone() for tensor in self.inputs]
-        args, kwargs = decode(self._call, inputs, self._reads.options())
+        options = self._reads.options()
+
+        def run() -> object:
+            # Fresh lists each time, since a block that carries state moves on in them.
+            args, kwargs = decode(self._call, inputs, options)
+            return self._skeleton.module.forward(*args, **kwargs)
+
         with self._stand_ins.installed():
-            yield partial(self._skeleton.module.forward, *args, **kwargs)
+            yield run
 
     def export(self, dynamic: list[list[int]]) -> torch.export.ExportedProgram:
         tensors = (*self.inputs, *self.weights)
@@ -98,7 +104,12 @@ class Trace:
         self._skeleton.bind(tensors[len(self.inputs) :])
         options = self._reads.options()
         args, kwargs = decode(self._call, inputs, options)
-        arguments = [value for value in (*args, *kwargs.values()) if value is not options]
+        arguments = [*args, *kwargs.values()]
+        if (carried := find_carry(arguments)) is not None:
+            window, cursor = Window(arguments[carried]), [Position()]
+            args, kwargs = with_carry(args, kwargs, carried, window, cursor)
+            del arguments[carried : carried + 2]
+        arguments = [value for value in arguments if value is not options]
         versions = [tensor._version for tensor in inputs]
         # Symbolic sizes cannot be encoded, and the eager run has already answered.
         watched = not torch.compiler.is_exporting()
@@ -108,6 +119,8 @@ class Trace:
 
         if watched and (encode(arguments, list(inputs)), self._skeleton.state()) != before:
             raise Uncompilable("it keeps state between calls")
+        if carried is not None:
+            returned = returned, window.slots, cursor[0].offset
         written = [index for index, tensor in enumerate(inputs) if tensor._version != versions[index]]
         known = list(inputs)
         spec = encode(returned, known)
