@@ -11,7 +11,7 @@ from ..contract import Uncompilable, digest
 from ..contract.code import is_stock
 from ..contract.values import encode_or_opaque, reference
 from . import host
-from .capture import layer_kind, weight_names
+from .capture import layer_kind, may_multiply_its_own_way, weight_names
 from .swap import unswapped
 from .weights import Weights
 
@@ -84,12 +84,15 @@ class Block:
     def _describe(self, module: nn.Module) -> dict[str, Any]:
         self._require_untouched(module)
         cls = type(module)
+        kind = layer_kind(module)
         try:
             name = reference(cls)
         except Uncompilable:
-            if kind := layer_kind(module):
+            if kind:
                 return self._describe_as_plain_layer(module, kind)
             raise
+        if kind and may_multiply_its_own_way(module, kind):
+            return self._describe_as_plain_layer(module, kind)
         if not is_stock(cls.forward):
             raise Uncompilable(f"another pack replaced {cls.__name__}.forward")
 

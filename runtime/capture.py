@@ -25,6 +25,7 @@ _FUNCTIONS = {
     "RMSNorm": "rms_norm",
 }
 _HARMLESS = {"__get__", "numel", "dim", "size"}
+_TAKE_TYPE_FROM_OTHER = {"to", "type_as"}
 # Some layers scale whichever is smaller, weight or input. The probe takes no memory.
 _PROBE_SHAPE = (1 << 12, 1 << 12, 1 << 12)
 
@@ -35,18 +36,26 @@ class _NotOrdinary(BaseException):
 
 def layer_kind(module: nn.Module) -> str | None:
     """The name of the torch layer that this module claims to be."""
-    if module._modules or not isinstance(getattr(module, "weight", None), torch.Tensor):
+    if module._modules:
         return None
     if kind := next((name for name in _FUNCTIONS if isinstance(module, getattr(nn, name))), None):
         return kind
-    return "Linear" if hasattr(module, "in_features") and hasattr(module, "out_features") else None
+    return "Linear" if all(hasattr(module, name) for name in ("weight", "in_features", "out_features")) else None
+
+
+def may_multiply_its_own_way(layer: nn.Module, kind: str) -> bool:
+    """As ComfyUI's fast fp8 layer does. It hides its errors, so a trace could quietly take another way than eager."""
+    cls, plain = type(layer), host.plain_layer_class(kind)
+    cast_forward = getattr(cls, "forward_comfy_cast_weights", None)
+    return cls.__module__ == plain.__module__ and cast_forward is not plain.forward_comfy_cast_weights
 
 
 class _Capture(TorchFunctionMode):
-    def __init__(self, layer: nn.Module, function_name: str, probe: torch.Tensor) -> None:
+    def __init__(self, layer: nn.Module, function_name: str, probe: torch.Tensor, examines: bool) -> None:
         super().__init__()
+        self._examines = examines
         self._layer, self._function_name, self._probe = layer, function_name, probe
-        self.result = probe.new_empty(0)
+        self.result = probe.new_empty(1)
         self.weights: list[torch.Tensor] | None = None
 
     def __torch_function__(
@@ -54,6 +63,8 @@ class _Capture(TorchFunctionMode):
     ) -> Any:
         given = [*args, *(kwargs or {}).values()]
         name = getattr(func, "__name__", "")
+        if name in _TAKE_TYPE_FROM_OTHER:
+            given = given[:1]
         if name in _HARMLESS or not any(value is self._probe or value is self.result for value in given):
             return func(*args, **(kwargs or {}))
         if name != self._function_name or given[0] is not self._probe or self.weights is not None:
@@ -62,17 +73,38 @@ class _Capture(TorchFunctionMode):
         return self.result
 
     def _kept(self, weight: torch.Tensor) -> torch.Tensor:
-        weight = host.dequantised(self._layer, weight)
-        if type(weight) not in PLAIN_TENSORS or weight.dtype != self._probe.dtype:
+        if weight.dtype != self._probe.dtype:
             raise _NotOrdinary
+        if not _computes_as_plain(type(weight)):
+            return self._unpacked(weight)
+        weight = weight.as_subclass(torch.Tensor)
         # A layer gives an offloaded weight's buffer back before it returns.
         return weight if self._layer.weight.device == weight.device else weight.clone()
 
+    def _unpacked(self, weight: torch.Tensor) -> torch.Tensor:
+        """A quantised tensor chooses its own kernel, and only a trial tells whether that is the full-precision one."""
+        unpacked = weight.dequantize()
+        if self._function_name != "linear" or type(unpacked) not in PLAIN_TENSORS:
+            raise _NotOrdinary
+        if self._examines:
+            sample = torch.linspace(-1, 1, 2 * weight.shape[1]).view(2, -1).to(unpacked)
+            if not torch.equal(nn.functional.linear(sample, weight), nn.functional.linear(sample, unpacked)):
+                raise _NotOrdinary
+        return unpacked
 
-def capture_weights(layer: nn.Module, kind: str, dtype: torch.dtype, device: torch.device) -> list[torch.Tensor]:
-    """The weight, then the bias if there is one."""
+
+def _computes_as_plain(cls: type) -> bool:
+    """A subclass that only carries notes, such as a file format's, does."""
+    own = [base for base in cls.__mro__ if base not in (*torch.Tensor.__mro__, nn.Parameter)]
+    return not any(hook in vars(base) for base in own for hook in ("__torch_function__", "__torch_dispatch__"))
+
+
+def capture_weights(
+    layer: nn.Module, kind: str, dtype: torch.dtype, device: torch.device, *, examines: bool = False
+) -> list[torch.Tensor]:
+    """The weight, then the bias, of those that it has. `examines` adds the checks that are needed only once."""
     probe = torch.empty((), dtype=dtype, device=device).expand(_PROBE_SHAPE)
-    capture = _Capture(layer, _FUNCTIONS[kind], probe)
+    capture = _Capture(layer, _FUNCTIONS[kind], probe, examines)
     try:
         with capture:
             returned = type(layer).forward(layer, probe)
@@ -80,7 +112,8 @@ def capture_weights(layer: nn.Module, kind: str, dtype: torch.dtype, device: tor
         if isinstance(error, host.Interrupt):
             raise
         returned = None
-    if returned is not capture.result or capture.weights is None or len(capture.weights) != len(weight_names(layer)):
+    is_passed_on = isinstance(returned, torch.Tensor) and returned.is_set_to(capture.result)
+    if not is_passed_on or capture.weights is None or len(capture.weights) != len(weight_names(layer)):
         raise Uncompilable(f"its layer {type(layer).__name__} has its own way to multiply, such as in low precision")
     return capture.weights
 

@@ -42,7 +42,7 @@ class Weights:
 
     def layout(self, dtype: torch.dtype, device: torch.device) -> tuple[Layout, ...]:
         """What `take` would give now, without moving or patching anything. The same object while nothing changes."""
-        patched = any([layer.weight_function or layer.bias_function for layer in self._layers])
+        patched = any(layer.weight_function or layer.bias_function for layer in self._layers)
         state = (dtype, device, patched, [_traits(table[name]) for table, name in self._places])
         if state != self._last[0]:
             self._last = (state, self._work_out_layout(dtype, device, patched))
@@ -92,7 +92,9 @@ class Weights:
                 self._captured[dtype, device] = {
                     position: (tensor.shape, tensor.dtype)
                     for layer, (kind, positions) in self._foreign.items()
-                    for position, tensor in zip(positions, capture_weights(layer, kind, dtype, device), strict=True)
+                    for position, tensor in zip(
+                        positions, capture_weights(layer, kind, dtype, device, examines=True), strict=True
+                    )
                 }
             except Uncompilable as reason:
                 self._captured[dtype, device] = str(reason)
