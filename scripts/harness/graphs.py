@@ -79,12 +79,47 @@ def workflow(
         sampling["positive"] = _add_controlnet(graph, model, sampling["positive"], hint, controlnet)
     empty = _add_empty_latent(graph, model, frames, width=width, height=height, batch_size=batch)
 
-    main = shared if kiln is None else _add_kiln(graph, shared, kiln, options)
+    main = shared if kiln is None else _add_kiln(graph, "KilnCompileModel", kiln, options, model=shared)
     sampled = _add_branch(graph, MAIN, main, after, sampling, latent=empty)
     if report:
         add_node(graph, "report", "KilnReport", value=sampled)
     if plain_branch:
         _add_branch(graph, PLAIN, shared, after, sampling, latent=empty, after=sampled)
+    return graph
+
+
+def vae_workflow(
+    vae: str,
+    node: str,
+    *,
+    size: int | tuple[int, int] = 64,
+    frames: int = 1,
+    kiln: Mapping[str, Any] | None = None,
+    options: Mapping[str, Any] | None = None,
+    plain_branch: bool = False,
+    report: bool = False,
+    **widgets: int,
+) -> Graph:
+    """Put noise through a seeded VAE with VAEDecode, VAEEncode or a tiled `node`, which takes `widgets`.
+
+    The other arguments are as for `workflow`. Pictures are saved as latents too, since a PNG would round them.
+    """
+    width, height = (size, size) if isinstance(size, int) else size
+    graph: Graph = {}
+    loaded = add_node(graph, "loader", "VAELoader", vae_name=SeededFile("vae", vae).name)
+    branches = {MAIN: loaded if kiln is None else _add_kiln(graph, "KilnCompileVAE", kiln, options, vae=loaded)}
+    if plain_branch:
+        branches[PLAIN] = loaded
+    noise = add_node(graph, "noise", "HarnessVAENoise", vae=loaded, width=width, height=height, frames=frames)
+    for branch, link in branches.items():
+        if "Decode" in node:
+            pictures = add_node(graph, f"{branch}_vae", node, vae=link, samples=noise, **widgets)
+            result = add_node(graph, f"{branch}_pixels", "HarnessImageAsLatent", image=pictures)
+        else:
+            result = add_node(graph, f"{branch}_vae", node, vae=link, pixels=["noise", 1], **widgets)
+        add_node(graph, branch, "SaveLatent", samples=result, filename_prefix=branch)
+    if report:
+        add_node(graph, "report", "KilnReport", value=[f"{MAIN}_vae", 0])
     return graph
 
 
@@ -95,7 +130,7 @@ def checkpoint_workflow(
     graph: Graph = {}
     model = add_node(graph, "loader", "CheckpointLoaderSimple", ckpt_name=checkpoint)
     if kiln is not None:
-        model = _add_kiln(graph, model, kiln, None)
+        model = _add_kiln(graph, "KilnCompileModel", kiln, None, model=model)
     sampling = {
         "positive": add_node(graph, "positive", "CLIPTextEncode", clip=["loader", 1], text=prompt),
         "negative": add_node(graph, "negative", "CLIPTextEncode", clip=["loader", 1], text=""),
@@ -116,11 +151,13 @@ def _add_chain(graph: Graph, prefix: str, model: Link, nodes: Sequence[ModelNode
     return model
 
 
-def _add_kiln(graph: Graph, model: Link, widgets: Mapping[str, Any], options: Mapping[str, Any] | None) -> Link:
+def _add_kiln(
+    graph: Graph, node: str, widgets: Mapping[str, Any], options: Mapping[str, Any] | None, **source: Link
+) -> Link:
     inputs = {**KILN_WIDGETS, **widgets}
     if options is not None:
         inputs["options"] = add_node(graph, "options", "KilnOptions", **{**OPTIONS_WIDGETS, **options})
-    return add_node(graph, "kiln", "KilnCompileModel", model=model, **inputs)
+    return add_node(graph, "kiln", node, **source, **inputs)
 
 
 def _add_conditioning(graph: Graph, model: str, tokens: int | None) -> dict[str, Any]:

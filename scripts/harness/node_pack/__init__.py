@@ -1,12 +1,17 @@
 """The node pack that the harness adds to its servers. ComfyUI imports it; the harness does not."""
 
-from .inputs import FreshLatent, SeededConditioning, SeededImage
+from .flops import CountFlops, install_flops_route
+from .inputs import FreshLatent, ImageAsLatent, SeededConditioning, SeededImage, VAENoise
 from .measurements import install_measurements
 
 NODE_CLASS_MAPPINGS = {
     "HarnessConditioning": SeededConditioning,
+    "HarnessCountFlops": CountFlops,
     "HarnessFreshLatent": FreshLatent,
     "HarnessImage": SeededImage,
+    "HarnessImageAsLatent": ImageAsLatent,
+    "HarnessVAENoise": VAENoise,
 }
 
+install_flops_route()
 install_measurements()

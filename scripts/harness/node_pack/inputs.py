@@ -1,4 +1,4 @@
-"""Nodes that feed a sampler without a text encoder or an image file."""
+"""Nodes that feed a sampler or a VAE without a text encoder or an image file."""
 
 import uuid
 from typing import Any
@@ -40,6 +40,47 @@ class SeededImage:
 
     def draw(self, seed: int, width: int, height: int) -> tuple[torch.Tensor]:
         return (torch.rand(1, height, width, 3, generator=torch.Generator().manual_seed(seed)),)
+
+
+class VAENoise:
+    """A latent and pictures of the same size, for this VAE. It is never cached, so the VAE runs again."""
+
+    CATEGORY = "harness"
+    FUNCTION = "draw"
+    RETURN_TYPES = ("LATENT", "IMAGE")
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"vae": ("VAE",), **_integers("width", "height", "frames")["required"]}}
+
+    @classmethod
+    def IS_CHANGED(cls, **inputs: Any) -> str:
+        return uuid.uuid4().hex
+
+    def draw(self, vae: Any, width: int, height: int, frames: int) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
+        generator = torch.Generator().manual_seed(0)
+        ratio = vae.spacial_compression_decode()
+        if frames_per_latent := vae.temporal_compression_decode():
+            leading = [1, vae.latent_channels, 1 + (frames - 1) // frames_per_latent]
+        else:
+            leading = [frames, vae.latent_channels]
+        latent = torch.randn(*leading, height // ratio, width // ratio, generator=generator)
+        return {"samples": latent}, torch.rand(frames, height, width, 3, generator=generator)
+
+
+class ImageAsLatent:
+    """Lets SaveLatent store pictures without rounding them."""
+
+    CATEGORY = "harness"
+    FUNCTION = "wrap"
+    RETURN_TYPES = ("LATENT",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"image": ("IMAGE",)}}
+
+    def wrap(self, image: torch.Tensor) -> tuple[dict[str, torch.Tensor]]:
+        return ({"samples": image},)
 
 
 class FreshLatent:
