@@ -1,0 +1,20 @@
+from pathlib import Path
+
+import pytest
+
+from harness import ComfyServer
+
+# A GPU would otherwise compute in half precision, and the tolerances are those of fp32.
+FLAGS = ["--force-fp32", "--fp32-vae"]
+
+
+@pytest.fixture(scope="package")
+def server(tmp_path_factory):
+    packs = sorted(Path(__file__).with_name("packs").glob("*.py"))
+    with ComfyServer(tmp_path_factory.mktemp("server"), flags=FLAGS, extra_packs=packs) as started:
+        yield started
+
+
+@pytest.fixture(params=["inductor", pytest.param("iree", marks=pytest.mark.slow)])
+def backend(request):
+    return request.param

@@ -1,0 +1,43 @@
+"""Every model family through a real server, against its eager twin."""
+
+import pytest
+
+from harness import workflow
+from harness.families import FAMILIES, LARGEST_ERROR, LEAST_FLOP_SHARE, FamilyMissingError, measure_family
+from support.twins import render_twins
+
+QUICK = {"Wan"}
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in FAMILIES]
+)
+def test_a_family_runs_compiled_and_right_with_resident_and_with_paged_weights(server, family, backend):
+    try:
+        support = measure_family(server, family, backend)
+    except FamilyMissingError as reason:
+        pytest.skip(str(reason))
+    assert support.error <= LARGEST_ERROR, support.report
+    assert support.flop_share >= LEAST_FLOP_SHARE, support.report
+
+    graph = workflow(support.model, kiln={"backend": backend}, plain_branch=True, report=True)
+    graph["loader"]["class_type"] = "PagedLoader"
+    paged = render_twins(server, graph=graph)
+    paged.assert_right_and_compiled(share=0.999)
+    assert paged.compiles == 0
+
+
+def test_the_flop_count_is_that_of_the_layers_and_the_attention(server):
+    """Without this, a counter that missed work would flatter every family."""
+    batch, tokens, text, width, hidden, blocks = 2, 128, 32, 256, 1024, 2
+    self_attention = 4 * tokens * width**2 + 2 * tokens * tokens * width
+    cross_attention = 2 * (tokens + text) * width**2 + 2 * tokens * text * width
+    block = self_attention + cross_attention + 2 * tokens * width * hidden
+    embeddings = text * (4096 + width) * width + 8 * width**2
+    patches_in_and_out = 2 * tokens * 64 * width
+
+    prompt = server.queue(workflow("wan", after=[("HarnessCountFlops", {})]))
+    server.wait(prompt).checked()
+
+    expected = 2 * batch * (blocks * block + embeddings + patches_in_and_out)
+    assert server.get(f"/harness/flops/{prompt}")["main_sampler"] == [expected] * 2

@@ -1,0 +1,144 @@
+"""Quantised weights through a real server, against the eager twin, without a LoRA and with one."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from harness import add_node, lora, model_file, relative_error, workflow
+from support.twins import render_twins
+
+FP8 = torch.float8_e4m3fn
+
+
+def quantised_file(server, name, dtype, scale_key, *, extra_tensors=None, layer_format=None):
+    """sd15 with every linear weight in `dtype`, and its scale under `scale_key`."""
+    tensors = load_file(model_file("sd15").ensure())
+    layers = [key.removesuffix(".weight") for key, tensor in tensors.items() if tensor.ndim == 2]
+    for layer in layers:
+        weight = tensors[f"{layer}.weight"].float()
+        scale = weight.abs().max() / 127
+        tensors[f"{layer}.weight"] = (weight / scale if dtype is FP8 else (weight / scale).round()).to(dtype)
+        tensors[f"{layer}.{scale_key}"] = scale
+        if layer_format == "float8_e4m3fn":
+            tensors[f"{layer}.input_scale"] = torch.tensor(0.1)
+    formats = {"layers": {layer: {"format": layer_format} for layer in layers}}
+    path = server.folder / "models" / "diffusion_models" / f"{name}.safetensors"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # ComfyUI may still have an earlier copy mapped.
+    if not path.exists():
+        metadata = {"_quantization_metadata": json.dumps(formats)} if layer_format else None
+        save_file(tensors | (extra_tensors or {}), path, metadata)
+    return {"unet_name": path.name, "weight_dtype": "default"}
+
+
+def plain_fp8(server):
+    return "UNETLoader", {"unet_name": model_file("sd15").name, "weight_dtype": "fp8_e4m3fn"}
+
+
+def fast_fp8(server):
+    return "UNETLoader", {"unet_name": model_file("sd15").name, "weight_dtype": "fp8_e4m3fn_fast"}
+
+
+def scaled_fp8(server):
+    marker = {"scaled_fp8": torch.zeros(0, dtype=FP8)}
+    return "UNETLoader", quantised_file(server, "scaled", FP8, "scale_weight", extra_tensors=marker)
+
+
+def fp8_tensors(server):
+    return "UNETLoader", quantised_file(server, "fp8_tensors", FP8, "weight_scale", layer_format="float8_e4m3fn")
+
+
+def gguf_style(server):
+    return "PackedLoader", {"unet_name": model_file("sd15").name}
+
+
+def loaded_by(loader, backend, model="sd15", **arguments):
+    graph = workflow(model, **{"kiln": {"backend": backend}, "plain_branch": True, "report": True, **arguments})
+    add_node(graph, "loader", loader[0], **loader[1])
+    return graph
+
+
+def full_precision_copies(server, loader, backend, **arguments):
+    """The count after each of two steps."""
+    server.render(loaded_by(loader, backend, after=[("WatchCopies", {})], plain_branch=False, **arguments)).checked()
+    return server.post("/tests/counts")
+
+
+@pytest.mark.parametrize("weights", [plain_fp8, scaled_fp8, fp8_tensors, gguf_style])
+def test_quantised_weights_run_compiled_and_a_lora_compiles_nothing(server, backend, weights):
+    loader = weights(server)
+    bare = render_twins(server, graph=loaded_by(loader, backend))
+    bare.assert_right_and_compiled(share=0.999)
+
+    patched = render_twins(server, graph=loaded_by(loader, backend, before=[lora("sd15")]))
+    assert relative_error(patched.eager_latent, bare.eager_latent) > 0.02
+    patched.assert_right_and_compiled(share=0.999)
+    assert patched.compiles == 0
+
+    assert full_precision_copies(server, loader, backend, before=[lora("sd15")]) == [0, 0]
+
+
+def test_the_watch_for_copies_sees_full_precision_weights(server):
+    loader = "UNETLoader", {"unet_name": model_file("sd15", dtype="fp32").name, "weight_dtype": "default"}
+    assert min(full_precision_copies(server, loader, None, kiln=None, report=False)) > 40
+
+
+@pytest.mark.slow
+def test_gguf_style_norms_without_weights_stay_in_their_block(server, backend):
+    loader = "PackedLoader", {"unet_name": model_file("wan").name}
+    render_twins(server, graph=loaded_by(loader, backend, "wan", before=[lora("wan")])).assert_right_and_compiled(
+        share=0.999
+    )
+
+
+def assert_only_linear_layers_run_in_eager(server, loader, backend, full_precision):
+    """Rounding the activations turns a difference of one bit into one as large as the rounding itself.
+
+    So the twins can be no closer than that, and the products are counted to show that Kiln left them as they were.
+    """
+    renders = []
+    for loras in ([], [lora("sd15", strength=2)]):
+        graph = loaded_by(loader, backend, before=loras, after=[("WatchQuantisedProducts", {})])
+        renders.append(render_twins(server, graph=graph))
+        _, with_kiln, _, without_kiln = server.post("/tests/counts")
+        assert with_kiln == without_kiln > 40
+    bare, patched = renders
+    rounding = relative_error(bare.eager_latent, full_precision)
+    assert relative_error(patched.eager_latent, bare.eager_latent) > 4 * rounding
+    assert patched.compiles == 0
+    for twins in renders:
+        assert twins.error < 1.5 * rounding
+        assert "its own way to multiply" in twins.report
+        # In each of two steps: both halves of five ResBlocks, two skip connections and eight projections.
+        assert twins.compiled == 2 * (2 * 5 + 2 + 8), twins.report
+        assert not twins.failures
+
+
+@pytest.mark.parametrize(
+    "weights", [fast_fp8, *(pytest.param(weights, marks=pytest.mark.slow) for weights in (scaled_fp8, fp8_tensors))]
+)
+def test_layers_that_multiply_in_fp8_are_left_to_eager(server, backend, weights):
+    stock, inputs = weights(server)
+    full_precision = server.render(loaded_by((stock, inputs), None, kiln=None, plain_branch=False, report=False)).latent
+    assert_only_linear_layers_run_in_eager(server, ("LoaderOnFp8Card", inputs), backend, full_precision)
+
+
+@pytest.mark.slow
+def test_layers_that_multiply_in_int8_are_left_to_eager(server, backend, comfyui):
+    from comfy.quant_ops import QUANT_ALGOS
+
+    if "int8_tensorwise" not in QUANT_ALGOS:
+        pytest.skip("This ComfyUI has no int8 format.")
+    inputs = quantised_file(server, "int8_tensors", torch.int8, "weight_scale", layer_format="int8_tensorwise")
+    full_precision = server.render(workflow("sd15")).latent
+    assert_only_linear_layers_run_in_eager(server, ("UNETLoader", inputs), backend, full_precision)
+
+
+@pytest.mark.slow
+def test_a_card_without_fp8_gets_weights_that_are_already_cast(server, backend):
+    twins = render_twins(
+        server, graph=loaded_by(plain_fp8(server), backend, before=[lora("sd15")], after=[("CardWithoutFp8", {})])
+    )
+    twins.assert_right_and_compiled(share=0.999)

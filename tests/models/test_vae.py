@@ -1,0 +1,38 @@
+"""KilnCompileVAE through a real server, against the VAE as it was loaded."""
+
+import pytest
+
+from harness.graphs import vae_workflow
+from support.twins import render_twins
+
+TILES = {"tile_size": 64, "overlap": 0, "temporal_size": 8, "temporal_overlap": 4}
+
+
+@pytest.fixture
+def run_vae(server, backend):
+    def run(vae, node, **arguments):
+        graph = vae_workflow(vae, node, kiln={"backend": backend}, plain_branch=True, report=True, **arguments)
+        twins = render_twins(server, graph=graph)
+        twins.assert_right_and_compiled(share=0.999)
+        # A picture that is clamped to black and white would hide a difference.
+        assert twins.eager_latent.std() > 0.05
+        return twins
+
+    return run
+
+
+@pytest.mark.parametrize("node", ["VAEDecode", pytest.param("VAEEncode", marks=pytest.mark.slow)])
+def test_pictures_whole_and_then_tiled_with_the_same_artifacts(run_vae, node):
+    dynamic = {"shapes": "dynamic"}
+    run_vae("sd15", node, size=(48, 32), options=dynamic)
+    tiled = run_vae("sd15", f"{node}Tiled", size=(80, 48), options=dynamic, **TILES)
+    assert tiled.compiles == 0, tiled.report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("node", ["VAEDecode", "VAEEncode"])
+def test_video_whole_longer_and_tiled(run_vae, node):
+    run_vae("wan", node, size=32, frames=17)
+    longer = run_vae("wan", node, size=32, frames=25)
+    assert longer.compiles == 0, longer.report
+    run_vae("wan", f"{node}Tiled", size=32, frames=17, **TILES)
