@@ -17,6 +17,8 @@ class Processor:
     is_amd: bool
     has_bf16: bool
     """Whether it has AVX-512's bf16 dot products."""
+    has_vnni: bool
+    """Whether it has int8 dot products as wide as `vectors`."""
     has_amx: bool
 
     @property
@@ -40,9 +42,11 @@ def features() -> tuple[str, ...]:
 
 @functools.cache
 def this_processor() -> Processor:
+    vectors = torch.backends.cpu.get_cpu_capability()
     return Processor(
-        vectors=torch.backends.cpu.get_cpu_capability(),
+        vectors=vectors,
         is_amd="AuthenticAMD" in _vendor_text(),
         has_bf16="avx512_bf16" in features(),
+        has_vnni=("avx512_vnni" if vectors == "AVX512" else "avx_vnni") in features(),
         has_amx="amx_bf16" in features(),
     )

@@ -1,6 +1,7 @@
 """Kiln's CPU kernels against torch, in every instruction set that this processor can run."""
 
 import dataclasses
+import functools
 
 import pytest
 import torch
@@ -9,26 +10,51 @@ from torch.nn import functional
 
 from comfyui_kiln.backends.attention import as_sdpa
 from comfyui_kiln.backends.inductor.cpp import Compiler
+from comfyui_kiln.backends.inductor.cpu import calls
 from comfyui_kiln.backends.inductor.cpu.calls import COMPUTE_TYPES, STORAGE_TYPES, Kernels
 from comfyui_kiln.backends.inductor.cpu.library import compile_kernels
-from comfyui_kiln.backends.inductor.processor import this_processor
+from comfyui_kiln.backends.inductor.pool import Pool
+from comfyui_kiln.backends.inductor.processor import features, this_processor
 from comfyui_kiln.backends.inductor.settings import inductor_settings
+from comfyui_kiln.backends.int8 import as_aten
 from inductor.programs import error, weight
 
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 6e-3, torch.float16: 8e-4}
 every_compute_type = pytest.mark.parametrize("dtype", COMPUTE_TYPES, ids=str)
 
 
-@pytest.fixture(params=[("AVX2", False), ("AVX512", False), ("AVX512", True)], ids=["avx2", "avx512", "avx512_bf16"])
-def kernels(request):
-    vectors, has_bf16 = request.param
-    here = this_processor()
-    if not here.is_x86 or (vectors == "AVX512" and here.vectors != vectors) or (has_bf16 and not here.has_bf16):
-        pytest.skip("this processor lacks the instructions")
+INSTRUCTIONS = {
+    "avx2": ("AVX2", False, False),
+    "avx2_vnni": ("AVX2", False, True),
+    "avx512": ("AVX512", False, False),
+    "avx512_bf16_vnni": ("AVX512", True, True),
+}
+NEEDED_FEATURES = {
+    "avx512": {"avx512_bw"},
+    "avx2_vnni": {"avx_vnni"},
+    "avx512_bf16_vnni": {"avx512_bf16", "avx512_vnni"},
+}
+
+
+@functools.cache
+def kernels_for(instructions):
+    vectors, has_bf16, has_vnni = INSTRUCTIONS[instructions]
+    processor = dataclasses.replace(this_processor(), vectors=vectors, has_bf16=has_bf16, has_vnni=has_vnni)
     with config.patch(inductor_settings("wrapper")), Compiler() as compiler:
-        return Kernels(
-            compile_kernels(compiler, dataclasses.replace(here, vectors=vectors, has_bf16=has_bf16)).result()
-        )
+        return Kernels(compile_kernels(compiler, processor).result())
+
+
+def pytest_generate_tests(metafunc):
+    """VNNI changes only the int8 kernel, so the other tests need not run with it in AVX2."""
+    names = [name for name in INSTRUCTIONS if name != "avx2_vnni" or "int8" in metafunc.function.__name__]
+    metafunc.parametrize("kernels", names, indirect=True)
+
+
+@pytest.fixture
+def kernels(request):
+    if not this_processor().is_x86 or not NEEDED_FEATURES.get(request.param, set()) <= set(features()):
+        pytest.skip("this processor lacks the instructions")
+    return kernels_for(request.param)
 
 
 def assert_matches(actual, function, *arguments):
@@ -45,6 +71,39 @@ def test_linear(kernels, dtype, rows, outputs, inputs):
     operands = torch.randn(1, rows, inputs).to(dtype), weight(outputs, inputs, dtype=dtype)
     for bias in (None, weight(outputs, dtype=dtype)):
         assert_matches(kernels.linear(*operands, bias), functional.linear, *operands, bias)
+
+
+@every_compute_type
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"), [(1, 1, 1), (13, 70, 31), (8, 300, 4200), (1600, 20, 2049), (7, 64, 128)]
+)
+def test_int8_linear_is_the_aten_form(kernels, dtype, rows, outputs, inputs):
+    operands = (
+        (torch.randn(1, rows, inputs) * torch.randn(rows, 1).exp()).to(dtype),
+        weight(outputs, inputs, dtype=dtype),
+    )
+    for bias in (None, weight(outputs, dtype=dtype)):
+        assert error(kernels.int8_linear(*operands, bias), as_aten(*operands, bias)) < TOLERANCE[dtype] / 20
+
+
+@pytest.mark.parametrize("stored", STORAGE_TYPES, ids=str)
+def test_int8_linear_reads_weights_as_they_are_stored(kernels, stored):
+    operands = torch.randn(9, 200), weight(21, 200, dtype=stored), weight(21, dtype=stored)
+    assert error(kernels.int8_linear(*operands), as_aten(*(operand.float() for operand in operands))) < 1e-6
+
+
+def test_int8_linear_at_the_extremes(kernels):
+    """Sums of the shifted weights pass 2**31 here."""
+    rows = torch.tensor([1.0, -1.0, 0.0, 1e-42])[:, None].repeat(1, 70_000)
+    torch.testing.assert_close(kernels.int8_linear(rows, rows, None), rows @ rows.T)
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("place", [0, 99])
+def test_int8_linear_hides_nothing_that_is_not_finite(kernels, poison, place):
+    rows, matrix = torch.randn(8, 100), weight(8, 100)
+    rows[2, place] = matrix[5, place] = poison
+    assert torch.equal(kernels.int8_linear(rows, matrix, None).isfinite(), (rows @ matrix.T).isfinite())
 
 
 @every_compute_type
@@ -78,12 +137,55 @@ def test_attention(kernels, dtype, queries, keys, width, value_width):
     k = torch.randn(2, 3, keys, width).to(dtype)
     v = torch.randn(2, 3, value_width, keys).to(dtype).transpose(2, 3)
     for scale, upcast in ((None, False), (0.05, True)):
-        assert_matches(kernels.attention(q, k, v, scale, upcast), as_sdpa, q, k, v, None, scale, False)
+        assert_matches(kernels.attention(q, k, v, None, scale, upcast), as_sdpa, q, k, v, None, scale, False)
+
+
+@every_compute_type
+@pytest.mark.parametrize("size", [(70, 200), (2, 70, 200), (2, 1, 1, 200), (1, 3, 70, 200)], ids=str)
+def test_attention_with_a_mask(kernels, dtype, size):
+    q, k, v = (torch.randn(2, 3, tokens, 24).to(dtype) for tokens in (70, 200, 200))
+    mask = torch.randn(size).masked_fill(torch.rand(size) < 0.3, -torch.inf).to(dtype)
+    mask[..., :100] = torch.finfo(dtype).min
+    for layout in (mask, mask.float().mT.contiguous().mT):
+        assert_matches(kernels.attention(q, k, v, layout, None, False), as_sdpa, q, k, v, mask, None, False)
+
+
+@pytest.mark.parametrize("value", [-torch.inf, torch.finfo(torch.float32).min, torch.nan])
+def test_a_query_with_all_keys_masked_out_gives_what_torch_does(kernels, value):
+    q, k, v, mask = torch.randn(1, 1, 5, 8), torch.randn(1, 1, 99, 8), torch.randn(1, 1, 99, 8), torch.zeros(5, 99)
+    mask[3] = value
+    expected = as_sdpa(q, k, v, mask, None, False)
+    torch.testing.assert_close(kernels.attention(q, k, v, mask, None, False), expected, equal_nan=True)
+
+
+class CountingPool(Pool):
+    leased_bytes = 0
+
+    def empty_strided(self, size, stride, dtype):
+        tensor = super().empty_strided(size, stride, dtype)
+        self.leased_bytes += tensor.nbytes
+        return tensor
+
+
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_attention_memory_grows_linearly_with_the_tokens(kernels, monkeypatch, is_masked):
+    """The kernel allocates nothing itself: beyond a fixed stack, all its memory comes from the pool or from torch."""
+
+    def bytes_taken(tokens):
+        q, mask = torch.randn(1, 2, tokens, 16), torch.randn(1, 1, tokens) if is_masked else None
+        monkeypatch.setattr(calls, "POOL", pool := CountingPool())
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+            kernels.attention(q, q, q, mask, None, False)
+        return pool.leased_bytes + sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+
+    short, long = bytes_taken(600), bytes_taken(6000)
+    assert short < long <= 10 * short
+    assert long < 6000 * 6000 / 10, "a tenth of one byte for each score"
 
 
 def test_attention_survives_scores_far_beyond_the_range_of_exp(kernels):
     q, k, v = 30 * torch.randn(1, 1, 40, 16), 30 * torch.randn(1, 1, 300, 16), torch.randn(1, 1, 300, 16)
-    assert error(kernels.attention(q, k, v, None, False), as_sdpa(q, k, v, None, None, False)) < 1e-3
+    assert error(kernels.attention(q, k, v, None, None, False), as_sdpa(q, k, v, None, None, False)) < 1e-3
 
 
 @pytest.mark.parametrize("stored", STORAGE_TYPES, ids=str)
@@ -112,7 +214,7 @@ def test_nan_is_never_lost(kernels, dtype):
     spoilt[0, 3, 4, 5] = torch.nan
     assert kernels.linear(spoilt, weight(8, 16), None)[0, 3, 4].isnan().all()
     assert kernels.convolution(spoilt, weight(8, 16, 3, 3), None, (1, 1), (1, 1))[0, :, 4, 5].isnan().all()
-    assert kernels.attention(clean, spoilt, clean, None, False)[0, :, 3].isnan().all()
+    assert kernels.attention(clean, spoilt, clean, None, None, False)[0, :, 3].isnan().all()
 
 
 def test_the_number_of_threads_changes_no_bit(kernels):
@@ -124,9 +226,10 @@ def test_the_number_of_threads_changes_no_bit(kernels):
             results.append(
                 [
                     kernels.linear(image, matrix, None),
+                    kernels.int8_linear(image, matrix, None),
                     kernels.convolution(image, filters, None, (1, 1), (1, 1)),
                     kernels.convolution(image, filters, None, (2, 2), (1, 1)),
-                    kernels.attention(image, image, image, None, False),
+                    kernels.attention(image, image, image, None, None, False),
                 ]
             )
     finally:

@@ -12,9 +12,11 @@ from torch._inductor.exc import CppCompileError
 from torch.nn import functional
 
 from comfyui_kiln.backends import UnsupportedError
+from comfyui_kiln.backends.attention import as_sdpa, attention
 from comfyui_kiln.backends.inductor.cpp import Compiler
 from comfyui_kiln.backends.inductor.flags import REWRITES
 from comfyui_kiln.backends.inductor.processor import this_processor
+from comfyui_kiln.worker.precision import lower_precision
 from inductor.programs import BACKEND, BLOCK_DYNAMIC, CPU, block, block_inputs, build, error, export, weight
 from support.pack import PACK_ROOT
 
@@ -105,6 +107,23 @@ def test_bf16_with_fp8_weights(tmp_path):
     assert worst_error(program, block, inputs) < 2e-2
     with pytest.raises(AssertionError, match="stride"):
         program([inputs[0].contiguous(memory_format=torch.channels_last), *inputs[1:]])
+
+
+def test_a_mask_and_int8_at_unseen_sizes(tmp_path, comfyui):
+    def layer(rows, mask, matrix):
+        heads = functional.linear(rows, matrix).unflatten(2, (2, -1)).transpose(1, 2)
+        return [(attention if torch.compiler.is_exporting() else as_sdpa)(heads, heads, heads, mask, None, False)]
+
+    def layer_inputs(batch, tokens):
+        return [torch.randn(batch, tokens, 16), 5 * torch.randn(batch, 1, tokens), weight(32, 16)]
+
+    inputs = layer_inputs(2, 20)
+    program = export(layer, inputs, [(0, 1), (0, 2), ()])
+    lower_precision(program, "int8")
+    run = Artifact(tmp_path, build(program, inputs, "wrapper", tmp_path)).load()
+    assert ("kiln_cpu.attention" in (tmp_path / "wrapper.py").read_text()) == this_processor().is_x86
+    for sizes in ((2, 20), (3, 2), (5, 131)):
+        assert 1e-4 < worst_error(run, layer, layer_inputs(*sizes)) < 3e-2
 
 
 def test_flags_turn_the_rewrites_off(tmp_path, comfyui):

@@ -11,19 +11,22 @@ from comfyui_kiln.backends.inductor.cpu import ops
 from comfyui_kiln.backends.inductor.cpu.rewrites import rewrite
 from comfyui_kiln.backends.inductor.flags import REWRITES
 from comfyui_kiln.backends.inductor.processor import Processor
+from comfyui_kiln.worker.precision import lower_precision
 from inductor.programs import block, block_inputs, error, export, weight
 
-ZEN = Processor("AVX512", is_amd=True, has_bf16=True, has_amx=False)
-SKYLAKE = Processor("AVX512", is_amd=False, has_bf16=False, has_amx=False)
-SAPPHIRE_RAPIDS = dataclasses.replace(SKYLAKE, has_bf16=True, has_amx=True)
-ARM = Processor("DEFAULT", is_amd=False, has_bf16=False, has_amx=False)
+ZEN = Processor("AVX512", is_amd=True, has_bf16=True, has_vnni=True, has_amx=False)
+SKYLAKE = Processor("AVX512", is_amd=False, has_bf16=False, has_vnni=False, has_amx=False)
+SAPPHIRE_RAPIDS = dataclasses.replace(SKYLAKE, has_bf16=True, has_vnni=True, has_amx=True)
+ARM = Processor("DEFAULT", is_amd=False, has_bf16=False, has_vnni=False, has_amx=False)
 ALL = {ops.linear, ops.convolution, ops.attention}
 
 
-def rewritten(function, inputs, processor=ZEN):
-    module = export(function, inputs).graph_module
+def rewritten(function, inputs, processor=ZEN, precision="model"):
+    program = export(function, inputs)
+    lower_precision(program, precision)
+    module = program.graph_module
     calls_kernels = rewrite(module, REWRITES, processor)
-    nodes = [node for node in module.graph.nodes if node.target in ALL]
+    nodes = [node for node in module.graph.nodes if node.target in ops.ALL]
     assert calls_kernels == bool(nodes)
     return module, nodes
 
@@ -45,8 +48,16 @@ def test_the_processor_and_the_types_decide(processor, dtype, stored, expected):
     assert {node.target for node in nodes} == expected
 
 
-def test_weights_reach_the_kernels_without_a_cast():
-    _, nodes = rewritten(block, block_inputs(stored=torch.float8_e4m3fn))
+@pytest.mark.parametrize(("processor", "count"), [(ZEN, 2), (SKYLAKE, 2), (SAPPHIRE_RAPIDS, 0), (ARM, 0)])
+def test_int8_is_left_to_torch_where_it_has_the_better_kernel(processor, count):
+    _, nodes = rewritten(block, block_inputs(), processor, "int8")
+    assert [node.target for node in nodes].count(ops.int8_linear) == count
+
+
+@pytest.mark.parametrize("precision", ["model", "bf16", "fp16", "int8"])
+@pytest.mark.parametrize("stored", [torch.float32, torch.float8_e4m3fn], ids=str)
+def test_weights_reach_the_kernels_without_a_cast(stored, precision):
+    _, nodes = rewritten(block, block_inputs(stored=stored), precision=precision)
     assert [node.args[1].op for node in nodes if node.target != ops.attention] == ["placeholder"] * 4
 
 
@@ -69,7 +80,9 @@ def test_a_cast_that_is_then_written_to_stays():
         pytest.param(lambda x, w: functional.conv2d(x[0], w), id="no batch"),
         pytest.param(lambda x, w: functional.linear(x, x[0, 0, 0]), id="vector weight"),
         pytest.param(lambda x, w: functional.linear(x, x[0, 0], w[0, 0, 0, :1]), id="broadcast bias"),
-        pytest.param(lambda x, w: attention(x, x, x, x[0, 0], None, False), id="mask"),
+        pytest.param(lambda x, w: attention(x, x, x, x[0, 0] > 0, None, False), id="boolean mask"),
+        pytest.param(lambda x, w: attention(x, x, x, x[0, 0, :, :1], None, False), id="mask without keys"),
+        pytest.param(lambda x, w: attention(x, x, x, x.flatten(0, 1), None, False), id="mask of merged heads"),
         pytest.param(lambda x, w: attention(x, x[:, :1], x[:, :1], None, None, False), id="shared heads"),
         pytest.param(lambda x, w: attention(x, x, x, None, -1.0, False), id="negative scale"),
     ],

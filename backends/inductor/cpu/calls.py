@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from ...attention import broadcastable_mask
 from ..pool import POOL
 
 NAMESPACE = "kiln_cpu"
@@ -34,6 +35,14 @@ def _layer_data(*tensors: torch.Tensor | None) -> list[int]:
     return [field for tensor in tensors for field in _data(tensor)]
 
 
+def _heads_data(tensor: torch.Tensor | None) -> tuple[int, ...]:
+    return (*_data(tensor), *((0, 0, 0) if tensor is None else tensor.stride()[:3]))
+
+
+def _with_dense_rows(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
 def convolved_size(
     image: torch.Tensor, weight: torch.Tensor, stride: Sequence[int], padding: Sequence[int]
 ) -> tuple[int, ...]:
@@ -44,15 +53,16 @@ def convolved_size(
 class Kernels:
     def __init__(self, library: Path) -> None:
         self._library = ctypes.CDLL(str(library.resolve()))
-        for name in ("kiln_linear", "kiln_convolution", "kiln_winograd", "kiln_attention"):
+        for name in ("kiln_linear", "kiln_int8_linear", "kiln_convolution", "kiln_winograd", "kiln_attention"):
             kernel = getattr(self._library, name)
             kernel.argtypes = (ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64)
             kernel.restype = ctypes.c_int64
 
     def linear(self, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        out = POOL.empty((*rows.shape[:-1], weight.shape[0]), rows.dtype)
-        self._run("kiln_linear", out, *_layer_data(out, rows, weight, bias), math.prod(rows.shape[:-1]), *weight.shape)
-        return out
+        return self._linear("kiln_linear", rows, weight, bias)
+
+    def int8_linear(self, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        return self._linear("kiln_int8_linear", rows, weight, bias)
 
     def convolution(
         self,
@@ -72,14 +82,27 @@ class Kernels:
         return out
 
     def attention(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None, upcast: bool
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        mask: torch.Tensor | None,
+        scale: float | None,
+        upcast: bool,
     ) -> torch.Tensor:
-        q, k, v = (tensor if tensor.stride(3) == 1 else tensor.contiguous() for tensor in (q, k, v))
+        q, k, v = map(_with_dense_rows, (q, k, v))
         batch, heads, queries, width = q.shape
         out = POOL.empty((batch, queries, heads, v.shape[3]), q.dtype)
-        tensors = (field for tensor in (q, k, v) for field in (*_data(tensor), *tensor.stride()[:3]))
+        if mask is not None:
+            mask = broadcastable_mask(_with_dense_rows(mask)).expand(batch, heads, queries, k.shape[2])
+        tensors = (field for tensor in (q, k, v, mask) for field in _heads_data(tensor))
         sizes = (batch, heads, queries, k.shape[2], width, v.shape[3])
         self._run("kiln_attention", out, *_data(out), *tensors, *sizes, upcast, width**-0.5 if scale is None else scale)
+        return out
+
+    def _linear(self, name: str, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        out = POOL.empty((*rows.shape[:-1], weight.shape[0]), rows.dtype)
+        self._run(name, out, *_layer_data(out, rows, weight, bias), math.prod(rows.shape[:-1]), *weight.shape)
         return out
 
     def _run(self, name: str, out: torch.Tensor, *fields: int | float) -> None:

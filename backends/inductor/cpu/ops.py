@@ -30,9 +30,10 @@ def _attention_result(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: obj
     return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
 
 
-linear = _define(
-    "linear", "(Tensor rows, Tensor weight, Tensor? bias) -> Tensor", _linear_result, torch.Tag.needs_contiguous_strides
-)
+_LINEAR_SCHEMA = "(Tensor rows, Tensor weight, Tensor? bias) -> Tensor"
+
+linear = _define("linear", _LINEAR_SCHEMA, _linear_result, torch.Tag.needs_contiguous_strides)
+int8_linear = _define("int8_linear", _LINEAR_SCHEMA, _linear_result, torch.Tag.needs_contiguous_strides)
 convolution = _define(
     "convolution",
     "(Tensor image, Tensor weight, Tensor? bias, int[] stride, int[] padding) -> Tensor",
@@ -41,7 +42,9 @@ convolution = _define(
 )
 attention = _define(
     "attention",
-    "(Tensor q, Tensor k, Tensor v, float? scale, bool upcast) -> Tensor",
+    "(Tensor q, Tensor k, Tensor v, Tensor? mask, float? scale, bool upcast) -> Tensor",
     _attention_result,
     torch.Tag.needs_exact_strides,
 )
+
+ALL = (linear, int8_linear, convolution, attention)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from ...attention import attention
+from ...attention import attention, broadcastable_mask
+from ...int8 import int8_linear
 from ..processor import Processor
 from . import ops
 from .calls import COMPUTE_TYPES, LONGEST_STRIDE, STORAGE_TYPES
@@ -30,13 +31,19 @@ def _arguments(node: Node) -> dict[str, Any]:
     return {argument.name: argument.default_value for argument in schema} | given | dict(node.kwargs)
 
 
+def _is_unchanged_cast(node: Node) -> bool:
+    return node.target in _CASTS and all(user.target in _READERS for user in node.users)
+
+
 def _as_stored(weight: Node | None) -> Node | None:
     """The kernels convert as they read, which saves writing a copy of the weight in each call."""
-    if weight is None or weight.target not in _CASTS:
+    if weight is None or not _is_unchanged_cast(weight):
         return weight
     source = weight.all_input_nodes[0]
-    is_only_read = all(user.target in _READERS for user in weight.users)
-    return source if source.op == "placeholder" and is_only_read and _value(source).dtype in STORAGE_TYPES else weight
+    # A lowered precision casts a second time. The first cast lost nothing if it made float32.
+    if _is_unchanged_cast(source) and _value(source).dtype == torch.float32:
+        source = source.all_input_nodes[0]
+    return source if source.op == "placeholder" and _value(source).dtype in STORAGE_TYPES else weight
 
 
 def _layer_operands(arguments: dict[str, Any]) -> tuple[Node | None, ...]:
@@ -67,6 +74,13 @@ def _linear(node: Node, processor: Processor) -> Node | None:
     return node.graph.call_function(ops.linear, operands)
 
 
+def _int8_linear(node: Node, processor: Processor) -> Node | None:
+    arguments = _arguments(node)
+    if processor.has_amx or not _is_plain_layer(arguments, 2):
+        return None
+    return node.graph.call_function(ops.int8_linear, _layer_operands(arguments))
+
+
 def _per_axis(values: list[int]) -> list[int]:
     return [values[0], values[-1]]
 
@@ -84,15 +98,24 @@ def _convolution(node: Node, processor: Processor) -> Node | None:
     return result
 
 
+def _is_additive(mask: torch.Tensor, q: torch.Tensor, k: torch.Tensor) -> bool:
+    if mask.dtype not in COMPUTE_TYPES or mask.ndim not in (2, 3, 4):
+        return False
+    *sizes, keys = broadcastable_mask(mask).shape
+    return keys == k.shape[2] and all(size in (1, full) for size, full in zip(sizes, q.shape, strict=False))
+
+
 def _attention(node: Node, processor: Processor) -> Node | None:
     arguments = _arguments(node)
     q, k, v = (_value(arguments[name]) for name in "qkv")
-    scale = arguments["scale"]
+    mask, scale = arguments["mask"], arguments["scale"]
     has_equal_heads = q.shape[:2] == k.shape[:2] == v.shape[:2]
     has_positive_scale = scale is None or (isinstance(scale, float) and scale > 0)
-    if arguments["mask"] is not None or not (has_equal_heads and has_positive_scale and q.dtype == k.dtype == v.dtype):
+    if not (has_equal_heads and has_positive_scale and q.dtype == k.dtype == v.dtype):
         return None
-    return node.graph.call_function(ops.attention, (*(arguments[name] for name in "qkv"), scale, arguments["upcast"]))
+    if mask is not None and not _is_additive(_value(mask), q, k):
+        return None
+    return node.graph.call_function(ops.attention, tuple(arguments.values()))
 
 
 def _gelu(node: Node, processor: Processor) -> Node | None:
@@ -109,12 +132,13 @@ def _gelu(node: Node, processor: Processor) -> Node | None:
 
 _REWRITES: dict[str, tuple[torch._ops.OpOverload, Callable[[Node, Processor], Node | None]]] = {
     "linear": (aten.linear.default, _linear),
+    "int8_linear": (int8_linear, _int8_linear),
     "convolution": (aten.conv2d.default, _convolution),
     "attention": (attention, _attention),
     "gelu": (aten.gelu.default, _gelu),
 }
 
-_READERS = (aten.linear.default, aten.conv2d.default)
+_READERS = (aten.linear.default, int8_linear, aten.conv2d.default, aten._to_copy.default)
 
 
 def rewrite(module: GraphModule, names: Collection[str], processor: Processor) -> bool:
@@ -129,4 +153,4 @@ def rewrite(module: GraphModule, names: Collection[str], processor: Processor) -
                 node.replace_all_uses_with(replacement)
                 module.graph.erase_node(node)
     module.recompile()
-    return any(node.target in (ops.linear, ops.convolution, ops.attention) for node in module.graph.nodes)
+    return any(node.target in ops.ALL for node in module.graph.nodes)

@@ -1,6 +1,8 @@
 // Attention with a running softmax, whose memory grows linearly with the tokens.
 // Queries lie across the lanes, so the softmax needs no sums within a vector and a head may have any width.
 #pragma once
+#include <float.h>
+
 #include "tile.h"
 
 struct Heads {
@@ -9,9 +11,10 @@ struct Heads {
 };
 
 // The scale must be positive. `out` is contiguous [batch][queries][heads][value_width].
+// The optional mask has a row of keys for each query, which is added to its scaled scores.
 struct Attention {
   Data out;
-  Heads q, k, v;
+  Heads q, k, v, mask;
   Index batch, heads, queries, keys, width, value_width, upcast;
   double scale;
 };
@@ -59,6 +62,21 @@ NOINLINE void pack_keys(float* to, const Attention& p, const PackedHead& layout,
   }
 }
 
+// Scales a block of scores and adds their part of the mask.
+NOINLINE void apply_mask(float* scores, Data mask, Index query_step, Index queries, Index keys, float scale) {
+  alignas(64) float bias[KEY_BLOCK * PANEL];
+  if (query_step == 0)
+    read_floats(bias, mask, keys);
+  else
+    pack_transposed(bias, mask, query_step, queries, keys, false);
+  for (Index key = 0; key < keys; key++) {
+    UNROLL for (int i = 0; i < PANEL_VECTORS; i++) {
+      const Index at = key * PANEL + i * LANES;
+      store(scores + at, multiply_add(scale, load(scores + at), query_step == 0 ? splat(bias[key]) : load(bias + at)));
+    }
+  }
+}
+
 struct Softmax {
   Vector peak[PANEL_VECTORS], total[PANEL_VECTORS];
 };
@@ -89,16 +107,19 @@ NOINLINE void attend(const float* packed, const Attention& p, const PackedHead& 
   alignas(64) float scores[KEY_BLOCK * PANEL], totals[PANEL];
   float *queries = workspace, *sums = queries + layout.key_step * PANEL, *rows = sums + layout.value_step * PANEL;
   const Index count = smaller(PANEL, p.queries - query);
-  const float scale_in_base_two = float(p.scale * 1.4426950408889634);
+  const bool is_masked = p.mask.data.bytes;
+  const float scale_in_base_two = float((is_masked ? 1 : p.scale) * 1.4426950408889634);
   pack_transposed(queries, token_of(p.q, p, head, query), p.q.token_step, count, p.width, layout.pairs);
   clear(sums, layout.value_step * PANEL);
   Softmax softmax;
-  for (Index i = 0; i < PANEL_VECTORS; i++) softmax.peak[i] = splat(-3.4e38f), softmax.total[i] = splat(0);
+  for (Index i = 0; i < PANEL_VECTORS; i++) softmax.peak[i] = splat(-FLT_MAX), softmax.total[i] = splat(0);
 
   for (Index first = 0; first < p.keys; first += KEY_BLOCK) {
     const Index keys = smaller(KEY_BLOCK, p.keys - first), depth = words_in(keys, layout.pairs);
     multiply(scores, {packed + first * layout.key_step, layout.key_step, 1, 0}, keys, queries, layout.words, false,
              layout.pairs);
+    if (is_masked)
+      apply_mask(scores, token_of(p.mask, p, head, query) + first, p.mask.token_step, count, keys, float(p.scale));
     weigh(scores, keys, softmax, sums, p.value_width, scale_in_base_two);
     if (layout.pairs) {
       if (keys % 2) clear(scores + keys * PANEL, PANEL);
@@ -109,13 +130,15 @@ NOINLINE void attend(const float* packed, const Attention& p, const PackedHead& 
     multiply(sums, {values, 1, layout.value_step, 0}, p.value_width, scores, depth, true, layout.pairs);
   }
 
-  for (Index i = 0; i < PANEL_VECTORS; i++) store(totals + i * LANES, splat(1) / softmax.total[i]);
+  for (Index i = 0; i < PANEL_VECTORS; i++) store(totals + i * LANES, softmax.total[i]);
   for (Index lane = 0; lane < count; lane += LANES) {
     for (Index i = 0; i < layout.value_step; i += LANES)
       transpose(rows + i, layout.value_step, sums + i * PANEL + lane, PANEL);
     for (Index token = lane; token < smaller(lane + LANES, count); token++) {
       float* row = rows + (token - lane) * layout.value_step;
-      for (Index i = 0; i < layout.value_step; i += LANES) store(row + i, load(row + i) * splat(totals[token]));
+      // The highest score weighs 1, so a smaller total means that all keys are masked out. torch then gives zeros.
+      const Vector factor = splat(totals[token] < 0.5f ? 0 : 1 / totals[token]);
+      for (Index i = 0; i < layout.value_step; i += LANES) store(row + i, load(row + i) * factor);
       const Index place = (head / p.heads * p.queries + query + token) * p.heads + head % p.heads;
       write_floats(p.out + place * p.value_width, row, p.value_width);
     }

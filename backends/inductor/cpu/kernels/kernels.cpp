@@ -1,4 +1,5 @@
 #include "attention.h"
 #include "convolution.h"
+#include "int8_linear.h"
 #include "linear.h"
 #include "winograd.h"

@@ -5,6 +5,12 @@
 constexpr Index BLOCK_DEPTH = 512, BLOCK_ROWS = 1536;
 constexpr Index BLOCK_PANELS = LANES == 16 ? 4 : 6;  // half the L2 cache of the usual AVX-512 or AVX2 core
 
+// An integer sum stands for (sum - row_excess) * row_scale * column_scale.
+struct Quantisation {
+  const float *row_scales, *column_scales;
+  const uint32_t* row_excess;
+};
+
 // out[batch][rows][columns] = left[rows][depth] * right[batch][depth][columns] + row_bias + column_bias
 struct Product {
   Data out, left, row_bias, column_bias;
@@ -14,15 +20,27 @@ struct Product {
   void (*pack)(float* panel, const void* right, Index item, Index column, Index columns, Index start, Index count,
                bool pairs);
   const void* right;
+  // If given, both sides are words of four bytes, and `depth` counts words.
+  const Quantisation* quantisation;
 };
 
 struct Block {
   Index item, row, rows, column, columns;
 };
 
+INLINE void dequantise_tile(const Quantisation& q, float* sums, Index row, Index rows, Index column) {
+  for (Index r = row; r < row + rows; r++, sums += PANEL) {
+    const Vector correction = splat_bits(0 - q.row_excess[r]), scale = splat(q.row_scales[r]);
+    for (Index i = 0; i < PANEL; i += LANES)
+      store(sums + i,
+            from_integers(add_integers(load(sums + i), correction)) * scale * load(q.column_scales + column + i));
+  }
+}
+
 INLINE void write_tile(const Product& p, Index item, float* sums, Index row, Index rows, Index column,
                        const float* bias) {
   alignas(64) float row_bias[LANES];
+  if (p.quantisation) dequantise_tile(*p.quantisation, sums, row, rows, column);
   read_optional(row_bias, p.row_bias, row, rows);
   for (Index r = 0; r < rows; r++, sums += PANEL) {
     for (Index i = 0; i < PANEL; i += LANES) store(sums + i, load(sums + i) + load(bias + i) + splat(row_bias[r]));
@@ -63,7 +81,10 @@ NOINLINE void multiply_block(const Product& p, const Block& block, float* worksp
         const Data out = p.out + (block.item * p.rows + row) * p.columns + block.column + i * PANEL;
         if (start + count == p.depth)
           for (Index r = 0; r < rows; r++) prefetch_run(out + r * p.columns, PANEL);
-        multiply(sums, left, rows, packed + i * panel_size, words, start > 0, p.pairs);
+        if (p.quantisation)
+          multiply_tiles<4>(sums, left, rows, packed + i * panel_size, words, start > 0);
+        else
+          multiply(sums, left, rows, packed + i * panel_size, words, start > 0, p.pairs);
         if (start + count == p.depth)
           write_tile(p, block.item, sums, row, rows, block.column + i * PANEL, bias + i * PANEL);
         if (step < p.depth) sums += TILE_ROWS * PANEL;

@@ -38,6 +38,17 @@ INLINE void store(Data to, Vector value) {
     store_halves(to.bytes, to.type == BFLOAT16 ? to_bfloat16(value) : to_float16(value));
 }
 
+// Gives the commonest types a copy of `loop` each, in which no load has to ask for the type.
+template <typename Loop>
+FLATTEN void with_constant_type(Data data, Loop loop) {
+  if (data.type == BFLOAT16)
+    loop(Data{data.bytes, BFLOAT16});
+  else if (data.type == FLOAT32)
+    loop(Data{data.bytes, FLOAT32});
+  else
+    loop(data);
+}
+
 // Writes whole vectors: the last one ends in zeros.
 NOINLINE void read_floats(float* to, Data from, Index count) {
   const Index step = LANES * size_of(from.type);

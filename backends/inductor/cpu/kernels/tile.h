@@ -1,4 +1,5 @@
-// The matrix product that all kernels share. It works on 32-bit words: a float, or with `pairs` two bfloat16 numbers.
+// The matrix product that all kernels share. It works on 32-bit words: a float, with `pairs` two bfloat16 numbers, or
+// four bytes, whose sums are integers.
 #pragma once
 #include <omp.h>
 
@@ -31,7 +32,7 @@ struct Left {
   Index ahead;
 };
 
-template <int ROWS, bool PAIRS>
+template <int ROWS, int PER_WORD>
 NOINLINE void multiply_tile(float* sums, const Left& left, const float* panel, Index depth, bool accumulate) {
   Vector tile[ROWS][PANEL_VECTORS];
   const float* words = left.words;
@@ -56,9 +57,10 @@ NOINLINE void multiply_tile(float* sums, const Left& left, const float* panel, I
         const Vector word = splat(words[row * row_step]);
         UNROLL for (int i = 0; i < PANEL_VECTORS; i++) {
 #ifdef KILN_BF16
-          if (PAIRS) tile[row][i] = multiply_add_pairs(word, right[i], tile[row][i]);
+          if (PER_WORD == 2) tile[row][i] = multiply_add_pairs(word, right[i], tile[row][i]);
 #endif
-          if (!PAIRS) tile[row][i] = multiply_add(word, right[i], tile[row][i]);
+          if (PER_WORD == 1) tile[row][i] = multiply_add(word, right[i], tile[row][i]);
+          if (PER_WORD == 4) tile[row][i] = multiply_add_quads(word, right[i], tile[row][i]);
         }
       }
     }
@@ -66,16 +68,19 @@ NOINLINE void multiply_tile(float* sums, const Left& left, const float* panel, I
   UNROLL for (int row = 0; row < ROWS; row++) {
     UNROLL for (int i = 0; i < PANEL_VECTORS; i++) {
       float* sum = sums + row * PANEL + i * LANES;
-      store(sum, accumulate ? tile[row][i] + load(sum) : tile[row][i]);
+      if (!accumulate)
+        store(sum, tile[row][i]);
+      else
+        store(sum, PER_WORD == 4 ? add_integers(tile[row][i], load(sum)) : tile[row][i] + load(sum));
     }
   }
 }
 
-template <bool PAIRS>
+template <int PER_WORD>
 INLINE void multiply_tiles(float* sums, Left left, Index rows, const float* panel, Index depth, bool accumulate) {
   using Tile = void (*)(float*, const Left&, const float*, Index, bool);
-  static constexpr Tile tiles[] = {multiply_tile<1, PAIRS>, multiply_tile<2, PAIRS>, multiply_tile<3, PAIRS>,
-                                   multiply_tile<4, PAIRS>, multiply_tile<5, PAIRS>, multiply_tile<6, PAIRS>};
+  static constexpr Tile tiles[] = {multiply_tile<1, PER_WORD>, multiply_tile<2, PER_WORD>, multiply_tile<3, PER_WORD>,
+                                   multiply_tile<4, PER_WORD>, multiply_tile<5, PER_WORD>, multiply_tile<6, PER_WORD>};
   while (rows > 0) {
     // A tile of one or two rows has too few sums to hide the latency of each.
     const Index taken = rows == TILE_ROWS + 1 || rows == TILE_ROWS + 2 ? 4 : smaller(rows, TILE_ROWS);
@@ -88,9 +93,9 @@ INLINE void multiply_tiles(float* sums, Left left, Index rows, const float* pane
 NOINLINE void multiply(float* sums, Left left, Index rows, const float* panel, Index depth, bool accumulate,
                        bool pairs) {
 #ifdef KILN_BF16
-  if (pairs) return multiply_tiles<true>(sums, left, rows, panel, depth, accumulate);
+  if (pairs) return multiply_tiles<2>(sums, left, rows, panel, depth, accumulate);
 #endif
-  multiply_tiles<false>(sums, left, rows, panel, depth, accumulate);
+  multiply_tiles<1>(sums, left, rows, panel, depth, accumulate);
 }
 
 // Writes whole vectors: the last one ends in zeros.
@@ -101,10 +106,15 @@ NOINLINE void read_words(float* to, Data from, Index count, bool pairs) {
     memcpy(to, from.bytes, count * 2);
     return;
   }
-  for (Index done = 0; done < count; done += 2 * LANES, to += LANES) {
-    float values[2 * LANES] = {};
-    read_floats(values, from + done, smaller(count - done, 2 * LANES));
-    write_floats({reinterpret_cast<char*>(to), BFLOAT16}, values, 2 * LANES);
+  const Data halves = {reinterpret_cast<char*>(to), BFLOAT16};
+  const Index whole = count / (2 * LANES) * (2 * LANES);
+  with_constant_type(from, [&](Data values) {
+    for (Index i = 0; i < whole; i += LANES) store(halves + i, load(values + i));
+  });
+  if (whole < count) {
+    float rest[2 * LANES] = {};
+    read_floats(rest, from + whole, count - whole);
+    write_floats(halves + whole, rest, 2 * LANES);
   }
 }
 
@@ -116,24 +126,31 @@ INLINE void join_rows(float* to, const float* first, const float* second, Index 
 }
 
 // Makes up to PANEL rows of a matrix the columns of a panel, whose depth is rounded up to whole vectors.
-NOINLINE void pack_transposed(float* panel, Data matrix, Index row_step, Index rows, Index count, bool pairs) {
+// `read` turns a run of a row into words.
+template <typename Read>
+INLINE void pack_rows(float* panel, Data matrix, Index row_step, Index rows, Index count, Index per_word, Read read) {
   constexpr Index RUN = 512, STAGED_STEP = RUN + LANES, ROWS_AHEAD = 2;
   alignas(64) float staged[LANES * STAGED_STEP];
-  const Index run_count = pairs ? 2 * RUN : RUN;
+  const Index run_count = per_word * RUN;
   for (Index first = 0; first < PANEL; first += LANES) {
     for (Index done = 0; done < count; done += run_count) {
-      const Index taken = smaller(count - done, run_count), words = words_in(taken, pairs);
+      const Index taken = smaller(count - done, run_count), words = divide_up(taken, per_word);
       for (Index row = first; row < first + LANES; row++) {
         float* to = staged + (row - first) * STAGED_STEP;
         if (row + ROWS_AHEAD < rows) prefetch_run(matrix + (row + ROWS_AHEAD) * row_step + done, taken);
         if (row < rows)
-          read_words(to, matrix + row * row_step + done, taken, pairs);
+          read(to, matrix + row * row_step + done, taken, row);
         else
           clear(to, round_up(words, LANES));
       }
-      float* columns = panel + words_in(done, pairs) * PANEL + first;
+      float* columns = panel + done / per_word * PANEL + first;
       for (Index word = 0; word < words; word += LANES)
         transpose(columns + word * PANEL, PANEL, staged + word, STAGED_STEP);
     }
   }
+}
+
+NOINLINE void pack_transposed(float* panel, Data matrix, Index row_step, Index rows, Index count, bool pairs) {
+  pack_rows(panel, matrix, row_step, rows, count, pairs ? 2 : 1,
+            [&](float* to, Data from, Index taken, Index) { read_words(to, from, taken, pairs); });
 }

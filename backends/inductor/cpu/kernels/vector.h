@@ -7,10 +7,12 @@
 #ifdef _MSC_VER
 #define INLINE static __forceinline
 #define NOINLINE static __declspec(noinline)
+#define FLATTEN INLINE
 #define UNROLL
 #else
 #define INLINE static inline __attribute__((always_inline))
 #define NOINLINE static __attribute__((noinline))
+#define FLATTEN static __attribute__((flatten))
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 
@@ -46,6 +48,8 @@ INLINE Vector from_bits(Integers bits) { return {_mm512_castsi512_ps(bits)}; }
 #else
 INLINE Vector from_bits(Integers bits) { return {_mm256_castsi256_ps(bits)}; }
 #endif
+INLINE Integers bits_of(Vector value) { return BITS(castps)(value.lanes); }
+INLINE Vector splat_bits(uint32_t bits) { return from_bits(OP(set1_epi32)(int(bits))); }
 INLINE Vector splat(float value) { return {OP(set1_ps)(value)}; }
 INLINE Vector load(const float* from) { return {OP(loadu_ps)(from)}; }
 INLINE void store(float* to, Vector value) { OP(storeu_ps)(to, value.lanes); }
@@ -77,7 +81,7 @@ INLINE Vector power_of_two(Vector x) {
   series = multiply_add(series, fraction, splat(2.4022122e-1f));
   series = multiply_add(series, fraction, splat(6.9314694e-1f));
   series = multiply_add(series, fraction, splat(1.0f));
-  return series * from_bits(OP(slli_epi32)(BITS(castps)(shifted.lanes), 23));
+  return series * from_bits(OP(slli_epi32)(bits_of(shifted), 23));
 }
 
 INLINE Halves load_halves(const void* from) { return HALF_BITS(loadu)(static_cast<const Halves*>(from)); }
@@ -128,7 +132,7 @@ INLINE Vector multiply_add_pairs(Vector a, Vector b, Vector c) {
 #else
 
 INLINE Halves to_bfloat16(Vector value) {
-  const Integers bits = BITS(castps)(value.lanes), one = OP(set1_epi32)(1);
+  const Integers bits = bits_of(value), one = OP(set1_epi32)(1);
   const Integers tie_to_even = OP(add_epi32)(BITS (and)(OP(srli_epi32)(bits, 16), one), OP(set1_epi32)(0x7fff));
   const Integers rounded = OP(srli_epi32)(OP(add_epi32)(bits, tie_to_even), 16), nan = OP(set1_epi32)(0x7fc0);
 #ifdef KILN_AVX512
@@ -142,6 +146,36 @@ INLINE Halves to_bfloat16(Vector value) {
 }
 
 #endif
+
+// Compares bits, in which NaN is the largest.
+INLINE Vector larger_magnitude(Vector a, Vector b) {
+  const Integers magnitude = OP(set1_epi32)(0x7fffffff);
+  return from_bits(OP(max_epi32)(BITS (and)(bits_of(a), magnitude), BITS (and)(bits_of(b), magnitude)));
+}
+
+INLINE Vector add_integers(Vector a, Vector b) { return from_bits(OP(add_epi32)(bits_of(a), bits_of(b))); }
+INLINE Vector from_integers(Vector value) { return {OP(cvtepi32_ps)(bits_of(value))}; }
+
+// Rounds to signed bytes, four to a lane. Their order is shuffled, which a dot product of two such vectors cannot see.
+INLINE Vector to_quads(Vector a, Vector b, Vector c, Vector d, uint32_t flip) {
+  const Integers first = OP(packs_epi32)(OP(cvtps_epi32)(a.lanes), OP(cvtps_epi32)(b.lanes));
+  const Integers second = OP(packs_epi32)(OP(cvtps_epi32)(c.lanes), OP(cvtps_epi32)(d.lanes));
+  return from_bits(BITS (xor)(OP(packs_epi16)(first, second), bits_of(splat_bits(flip))));
+}
+
+// `a` holds signed bytes, `b` unsigned ones, and `c` 32-bit integers.
+INLINE Vector multiply_add_quads(Vector a, Vector b, Vector c) {
+#if defined(KILN_VNNI) && defined(KILN_AVX512)
+  return from_bits(_mm512_dpbusd_epi32(bits_of(c), bits_of(b), bits_of(a)));
+#elif defined(KILN_VNNI)
+  return from_bits(_mm256_dpbusd_avx_epi32(bits_of(c), bits_of(b), bits_of(a)));
+#else
+  // In 16 bits, since the older instruction for bytes saturates.
+  const Integers even_a = OP(srai_epi16)(OP(slli_epi16)(bits_of(a), 8), 8), odd_a = OP(srai_epi16)(bits_of(a), 8);
+  const Integers even_b = BITS (and)(bits_of(b), OP(set1_epi16)(0xff)), odd_b = OP(srli_epi16)(bits_of(b), 8);
+  return add_integers(c, from_bits(OP(add_epi32)(OP(madd_epi16)(even_a, even_b), OP(madd_epi16)(odd_a, odd_b))));
+#endif
+}
 
 // Transposes a square of LANES by LANES.
 NOINLINE void transpose(float* to, Index to_step, const float* from, Index from_step) {
