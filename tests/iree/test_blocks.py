@@ -10,7 +10,8 @@ FAST_FLAGS = ["--iree-opt-level=O3", "--iree-opt-data-tiling", "--iree-llvmcpu-e
 
 @pytest.fixture
 def layers(comfyui):
-    import comfy.ldm.modules.attention
+    # Before the stand-ins, which a module imported later would keep.
+    import comfy.ldm.modules.diffusionmodules.openaimodel
     import comfy.ops
 
     with StandIns().installed(), torch.no_grad():
