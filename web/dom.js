@@ -11,6 +11,12 @@ export function text(className, content) {
   return element("span", { className }, content);
 }
 
+/** Kiln's messages put commands between backticks. */
+export function prose(content) {
+  const parts = content.split("`").map((part, index) => (index % 2 ? element("code", {}, part) : part));
+  return element("p", {}, ...parts);
+}
+
 export function row(...children) {
   return element("div", { className: "kiln-row" }, ...children);
 }

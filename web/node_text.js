@@ -6,7 +6,7 @@ import { element, setText } from "./dom.js";
 // columns of a table, and in some versions is saved with the workflow.
 const PROGRESS_WIDGET = "$$node-text-preview";
 
-const STATE = { className: "kiln-state", width: 300, height: 76, placeholder: "Not run yet." };
+const STATE = { className: "kiln-state", width: 300, height: 108, placeholder: "Not run yet." };
 const REPORT = { className: "kiln-report", width: 480, height: 220, placeholder: "The report appears here." };
 const TABLE = { className: "kiln-table", width: 560, height: 150, placeholder: "The table appears here." };
 const LOOKS = {
@@ -28,9 +28,13 @@ export function addNodeText(node) {
 
   const box = element("div", { className: `kiln-node-text ${look.className}` });
   box.dataset.placeholder = look.placeholder;
+  const show = (content) => {
+    setText(box, content);
+    box.classList.toggle("kiln-has-headline", content.includes("\n"));
+  };
   const widget = node.addDOMWidget(PROGRESS_WIDGET, "kilnText", box, {
     getValue: () => box.textContent,
-    setValue: (value) => setText(box, unescaped(String(value ?? ""))),
+    setValue: (value) => show(unescaped(String(value ?? ""))),
     getMinHeight: () => look.height,
     serialize: false,
   });
@@ -42,6 +46,6 @@ export function addNodeText(node) {
   const onExecuted = node.onExecuted;
   node.onExecuted = function (output) {
     onExecuted?.call(this, output);
-    if (output?.text) setText(box, output.text.join("\n"));
+    if (output?.text) show(output.text.join("\n"));
   };
 }

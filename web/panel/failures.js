@@ -1,12 +1,22 @@
 // Failed jobs, each with its cause, advice and reproducer.
 
-import { card, element, keyedList, row, text } from "../dom.js";
+import { card, element, keyedList, prose, row, text } from "../dom.js";
 import { counted } from "./format.js";
 import { createSection } from "./section.js";
 import { post, request } from "./server.js";
 
 const SHOWN = 20;
 const DOWNLOAD_START_MS = 60_000;
+const KINDS = {
+  timeout: "Out of time",
+  stalled: "Stalled",
+  memory: "Out of memory",
+  crash: "Crashed",
+  compiler: "Compiler error",
+  mismatch: "Wrong result",
+  unavailable: "Not available",
+  disk: "Disk error",
+};
 
 /** Not a plain link, which would save the server's refusal as a file. */
 async function downloadReproducer(job) {
@@ -41,9 +51,9 @@ export function createFailures() {
     const { kind, cause, advice, reproducer } = job.failure;
     return card(
       row(text("kiln-name", job.region), text("kiln-muted", job.backend)),
-      text("kiln-failed", `${kind}, at the stage ${job.stage}`),
+      text("kiln-failed", `${KINDS[kind] ?? kind} · stage ${job.stage}`),
       element("pre", {}, cause),
-      element("p", {}, advice),
+      prose(advice),
       reproducer && row(section.action("Download reproducer", () => downloadReproducer(job))),
     );
   }

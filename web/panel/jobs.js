@@ -9,8 +9,10 @@ const ENDED_SHOWN = 4;
 
 function progress(job) {
   switch (job.state) {
-    case "running":
-      return [job.pass ? `${job.stage}: ${job.pass}` : job.stage, duration(job.elapsed_s), bytes(job.memory_bytes)].join(" · ");
+    case "running": {
+      const stage = job.pass ? `${job.stage}: ${job.pass}` : job.stage;
+      return `${stage} · ${duration(job.elapsed_s)} · ${bytes(job.memory_bytes)}`;
+    }
     case "queued":
       return job.waiting ? `queued: ${job.waiting}` : "queued";
     case "done":
@@ -26,8 +28,9 @@ export function createJobs() {
   function jobCard(job) {
     const isOpen = job.state === "running" || job.state === "queued";
     const cancel = async () => void (await post(`jobs/${job.id}/cancel`));
+    const method = job.recipe ? `${job.backend} (${job.recipe})` : job.backend;
     const created = card(
-      row(text("kiln-name", job.region), text("kiln-muted", job.recipe ? `${job.backend} (${job.recipe})` : job.backend)),
+      row(text("kiln-name", job.region), text("kiln-muted", method)),
       row(text("kiln-progress", ""), isOpen && section.action("Cancel", cancel)),
     );
     created.dataset.state = job.state;
