@@ -9,7 +9,7 @@ _PAPER, _INK, _FASTEST, _OTHER = "#ffffff", "#1f2328", "#d9541e", "#a8b0b9"
 
 
 def bar_chart(groups: Mapping[str, Mapping[str, float]]) -> Image.Image:
-    """One group of bars for each title, on a scale of its own. A group's first bar is what the others are set against."""
+    """One group of bars for each title, on a scale of its own. Each bar is set against its group's first."""
     rows = sum(len(bars) + 1.5 for bars in groups.values())
     image = Image.new("RGB", (_WIDTH, int(2 * _MARGIN + (rows - 0.5) * _ROW)), _PAPER)
     draw, font, title_font = ImageDraw.Draw(image), ImageFont.load_default(18), ImageFont.load_default(21)

@@ -100,17 +100,27 @@ def _sample(contender: Contender, positive: Any, latent: torch.Tensor, cfg: floa
 
 def as_table(contenders: list[Contender], steps_per_picture: int) -> str:
     eager, *others = contenders
-    lines = [
-        f"| Backend | s/step | Speed | Compiled | Error | Build | Pictures of {steps_per_picture} steps to break even |",
-        "|---" * 7 + "|",
-        f"| {EAGER} | {eager.seconds:.3g} | 1.00× | | | | |",
+    rows = [
+        ["Backend", "s/step", "Speed", "Compiled", "Error", "Build", "Break-even"],
+        [EAGER, f"{eager.seconds:.3g}", "1.00×", "", "", "", ""],
+        *(_cells(row, eager, steps_per_picture) for row in others if not row.absent),
     ]
-    for row in others:
-        if not row.absent:
-            saved_s = (eager.seconds - row.seconds) * steps_per_picture
-            pictures = math.ceil(row.build_s / saved_s) if saved_s > 0 else "never"
-            speed = f"{row.seconds:.3g} | {eager.seconds / row.seconds:.2f}×"
-            lines.append(
-                f"| {row.name} | {speed} | {row.share:.0%} | {row.error:.1e} | {row.build_s:.0f} s | {pictures} |"
-            )
-    return "\n".join([*lines, *(f"\n{row.name} was not timed: {row.absent}" for row in others if row.absent)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
+    notes = [f"Break-even is in pictures of {steps_per_picture} steps."]
+    notes += [f"{row.name} was not timed: {row.absent}" for row in others if row.absent]
+    return "\n".join([*lines, "", *notes])
+
+
+def _cells(row: Contender, eager: Contender, steps_per_picture: int) -> list[str]:
+    saved_s = (eager.seconds - row.seconds) * steps_per_picture
+    return [
+        row.name,
+        f"{row.seconds:.3g}",
+        f"{eager.seconds / row.seconds:.2f}×",
+        f"{row.share:.0%}",
+        f"{row.error:.1e}",
+        f"{row.build_s:.0f} s",
+        str(math.ceil(row.build_s / saved_s)) if saved_s > 0 else "never",
+    ]

@@ -10,7 +10,7 @@ _WORTH_MENTIONING_S = 5
 def progress_text(order: Order, deadline_s: float, usage: Usage) -> str:
     job = order.job
     lines = [
-        f"Region {order.position}: {job.region} with {job.backend}",
+        f"Compiling {order.position}: {job.region} with {job.backend}",
         f"{job.stage}, {usage.elapsed_s:.0f} s of at most {deadline_s:.0f} s, {usage.memory_bytes / GB:.1f} GB",
     ]
     # What tells a slow build from a stuck one.
@@ -21,4 +21,4 @@ def progress_text(order: Order, deadline_s: float, usage: Usage) -> str:
 
 
 def waiting_text(order: Order) -> str:
-    return f"Region {order.position}: {order.job.region} with {order.job.backend}\nWaiting: {order.job.waiting}"
+    return f"Waiting at {order.position}: {order.job.region} with {order.job.backend}\n{order.job.waiting}"

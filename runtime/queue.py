@@ -213,9 +213,9 @@ class BuildQueue:
         if order.job.state in ("queued", "running"):
             order.job.state, order.job.waiting = "cancelled", ""
         if order.failure is not None:
-            host.show_on_node(order.node_id, order.failure.explain())
+            host.show_on_node(order.node_id, f"A build failed\n{order.failure.explain()}")
         elif is_last and not order.waited:
-            host.show_on_node(order.node_id, "Cancelled." if order.cancelled else "Built. The next run uses it.")
+            host.show_on_node(order.node_id, "Cancelled" if order.cancelled else "Built\nThe next run uses it.")
         order.ended.set()
 
 

@@ -87,13 +87,19 @@ class RunReport:
         compiled_s = sum(seconds / speedup for seconds, speedup in timed)
         return sum(seconds for seconds, _ in timed) / compiled_s if compiled_s else None
 
+    def _verdict(self) -> str:
+        if (speedup := self._speedup()) is None:
+            return "Uncompiled"
+        speed = f"{speedup:.1f}× faster" if speedup >= 1 else f"{1 / speedup:.1f}× slower"
+        return (
+            f"Partly compiled, those parts {speed}" if any(row.eager_calls for row in self.rows) else f"Blocks {speed}"
+        )
+
     def summary(self) -> str:
-        speedup = self._speedup()
-        text = self._calls() + (f", at {speedup:.1f}× eager's speed." if speedup else ".")
+        """The verdict, then the main reason for eager calls, then the count."""
         worst = max((row for row in self.rows if row.reason), key=lambda row: row.eager_calls, default=None)
-        if worst is None:
-            return text
-        return f"{text} {worst.reason}" if worst.is_failure else f"{text} {worst.region} did not: {worst.reason}."
+        reasons = [] if worst is None else [worst.reason if worst.is_failure else f"{worst.region}: {worst.reason}."]
+        return "\n".join([self._verdict(), *reasons, f"{self._calls()}."])
 
     def __str__(self) -> str:
         return "\n".join([self._calls(), *map(str, self.rows), "", "Node settings", _table(self.choices)])

@@ -165,8 +165,8 @@ class Run:
         for name in {route.supply.offer.name for route in routes if route.supply}:
             backends.backend(name).release_memory()
         report = RunReport.of(type(self.model).__name__, routes, self.choices.in_force(self.engine.settings))
-        if report.reasons() - {reason for earlier in self.engine.reports for reason in earlier.reasons()}:
-            log.info("Kiln: %s", report.summary())
+        for reason in report.reasons() - {reason for earlier in self.engine.reports for reason in earlier.reasons()}:
+            log.info("Kiln: part of %s ran uncompiled: %s.", report.model, reason)
         self.engine.reports.append(report)
         host.show_on_node(self.choices.node_id, report.summary())
         # Regions point back at the run, and a cycle would keep the model alive until the next collection.

@@ -15,6 +15,3 @@ def start(setup: Setup) -> None:
     arguments["fast"] = {cli_args.PerformanceFeature(name) for name in arguments.get("fast", ())}
     vars(cli_args.args).update(arguments)
     import comfy.ldm.modules.attention  # noqa: F401 - an import that fails here costs one failure, not one per region
-
-
-from .stand_ins import StandIns as StandIns  # noqa: E402
