@@ -8,7 +8,7 @@ from .server import ComfyServer
 
 # Each family's seeded models, smallest first. Which ones load depends on ComfyUI's version.
 FAMILIES = {
-    "SD 1.5": ("sd15-two-levels",),
+    "SD 1.5": ("sd15",),
     "SD 2.1": ("sd21",),
     "SDXL": ("sdxl",),
     "SD3": ("sd3",),

@@ -15,6 +15,7 @@ def print_support_table(backends: Sequence[str], families: Sequence[str] | None)
         raise SystemExit(f"There is no family {min(unknown)!r}. Choose from: {', '.join(FAMILIES)}.")
     missed: list[str] = []
     with tempfile.TemporaryDirectory() as folder, ComfyServer(Path(folder), flags=["--fp32-unet"]) as server:
+        server.post("/harness/keep_worker")
         version = server.get("/system_stats")["system"]["comfyui_version"]
         print(f"ComfyUI {version} on {hardware_name()}\n")
         _print_row(["Family", *(f"{backend} {column}" for backend in backends for column in ("FLOPs", "error"))])

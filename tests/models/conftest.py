@@ -12,6 +12,7 @@ FLAGS = ["--force-fp32", "--fp32-vae"]
 def server(tmp_path_factory):
     packs = sorted(Path(__file__).with_name("packs").glob("*.py"))
     with ComfyServer(tmp_path_factory.mktemp("server"), flags=FLAGS, extra_packs=packs) as started:
+        started.post("/harness/keep_worker")
         yield started
 
 

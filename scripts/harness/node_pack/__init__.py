@@ -3,6 +3,7 @@
 from .flops import CountFlops, install_flops_route
 from .inputs import FreshLatent, ImageAsLatent, SeededConditioning, SeededImage, VAENoise
 from .measurements import install_measurements
+from .warm_worker import install_warm_worker_route
 
 NODE_CLASS_MAPPINGS = {
     "HarnessConditioning": SeededConditioning,
@@ -15,3 +16,4 @@ NODE_CLASS_MAPPINGS = {
 
 install_flops_route()
 install_measurements()
+install_warm_worker_route()
