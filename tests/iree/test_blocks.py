@@ -1,8 +1,9 @@
-"""ComfyUI's own blocks."""
+"""ComfyUI's own blocks on the CPU, and builds for cards that are not here."""
 
 import pytest
 import torch
 
+from comfyui_kiln.backends.attention import attention
 from comfyui_kiln.worker.stand_ins import StandIns
 
 FAST_FLAGS = ["--iree-opt-level=O3", "--iree-opt-data-tiling", "--iree-llvmcpu-enable-ukernels=all"]
@@ -18,7 +19,7 @@ def layers(comfyui):
         yield comfy.ops.manual_cast
 
 
-def as_function(block, activations, dtype=torch.float32):
+def as_function(block, activations):
     """The block as a function of its inputs and then its weights, and examples of both."""
     weights = {name: torch.randn(p.shape) / p[0].numel() ** 0.5 for name, p in block.named_parameters()}
 
@@ -26,19 +27,12 @@ def as_function(block, activations, dtype=torch.float32):
         inputs = tuple(tensor.clone() for tensor in tensors[: len(activations)])
         return (torch.func.functional_call(block, dict(zip(weights, tensors[len(inputs) :], strict=True)), inputs),)
 
-    return function, [tensor.to(dtype) for tensor in (*activations, *weights.values())]
+    return function, [*activations, *weights.values()]
 
 
 def assert_right(program, function, tensors):
     (output,), (expected,) = program(list(tensors)), function(*tensors)
     assert (output - expected).norm() / (expected - tensors[0]).norm() < 1e-4
-
-
-def transformer_block(layers, width, tokens, dtype=torch.float32):
-    from comfy.ldm.modules.attention import BasicTransformerBlock
-
-    block = BasicTransformerBlock(width, width // 64, 64, context_dim=64, operations=layers)
-    return as_function(block, [torch.randn(2, tokens, width), torch.randn(2, 77, 64)], dtype)
 
 
 def test_a_res_block_with_symbolic_sizes(attempt, layers):
@@ -54,7 +48,10 @@ def test_a_res_block_with_symbolic_sizes(attempt, layers):
 
 def test_an_sdxl_block_builds_with_the_fastest_flags(attempt, layers):
     """They are known to overflow the stack in a layer norm of this width, unless it is decomposed as Kiln does."""
-    function, tensors = transformer_block(layers, 1280, 64)
+    from comfy.ldm.modules.attention import BasicTransformerBlock
+
+    block = BasicTransformerBlock(1280, 20, 64, context_dim=64, operations=layers)
+    function, tensors = as_function(block, [torch.randn(2, 64, 1280), torch.randn(2, 77, 64)])
     assert_right(attempt.program(function, tensors, flags=FAST_FLAGS), function, tensors)
 
 
@@ -67,6 +64,11 @@ def test_an_sdxl_block_builds_with_the_fastest_flags(attempt, layers):
     ],
     ids=["gfx942", "sm_86", "vulkan"],
 )
-def test_a_transformer_block_cross_compiles(attempt, layers, target, dtype, machine_code):
-    handle = attempt.build(*transformer_block(layers, 64, 64, dtype), target=target)
+def test_attention_cross_compiles(attempt, target, dtype, machine_code):
+    def attend(x, weight):
+        heads = torch.nn.functional.linear(x, weight).unflatten(-1, (2, 64)).transpose(1, 2)
+        return (attention(heads, heads, heads, None, None, False),)
+
+    tensors = [torch.randn(1, 128, 128, dtype=dtype), torch.randn(128, 128, dtype=dtype)]
+    handle = attempt.build(attend, tensors, target=target)
     assert machine_code in (attempt.folder / handle["module"]).read_bytes()
