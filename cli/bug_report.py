@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 
 from ..contract import messages
 from ..runtime.reproducer import VERSIONS, compiler_commands, versions
@@ -9,6 +10,7 @@ from .replay import Replay
 from .trials import Case
 
 _LOG_LINES = 40
+_TITLE_WIDTH = 140
 _PYTHON_TRACEBACK = re.compile(r"^Traceback \(most recent call last\):\n(?:  .*\n)+(?:[\w.]+: )?", re.M)
 
 
@@ -31,6 +33,8 @@ def bug_report(replay: Replay, case: Case) -> str:
         sections += [f"Save `{inputs[0]}` from below, and run:", _fenced(_without_folder(commands[0]), "sh")]
     else:
         sections += [f"Compile the graph below with {task['backend']} (Kiln's recipe `{task['recipe']}`)."]
+    if case.stage == "trial":
+        sections += ["It compiles. The failure shows when the result runs on random inputs and is compared with torch."]
     if case.flags:
         sections += ["This failure needs each of these flags:", _fenced("\n".join(case.flags))]
     else:
@@ -49,7 +53,7 @@ def bug_report(replay: Replay, case: Case) -> str:
 
 def _title(backend: str, case: Case) -> str:
     if case.kind == "compiler":
-        return f"{backend}: {case.cause.rpartition('error: ')[2][:100]}"
+        return f"{backend}: {textwrap.shorten(case.cause.rpartition('error: ')[2], _TITLE_WIDTH, placeholder='...')}"
     return f"{backend}: {case.kind} at `{case.stage}`"
 
 

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from .context import FAILED, SUCCESS, Context, add_common_arguments
+from .context import FAILED, SUCCESS, Context, add_common_arguments, counted
 from .numbers import at_least
 from .own_server import own_server
 from .workflow_file import Graph, parse_size, read_workflow, variant, with_widgets
@@ -54,8 +54,10 @@ def render_all(
         status = server.status()
     if not errors and not any(status["calls"].values()):
         errors.append("No model ran through a Kiln node. Connect one between the loader and the sampler.")
-    data = {"built": status["compiles"], "cached": status["cache_hits"], "misses": status["misses"], "errors": errors}
-    cache = status["settings"]["cache_dir"]["value"]
-    lines = [*errors, *(f"Missing: {miss}" for miss in status["misses"])]
-    context.answer(data, "\n".join([*lines, f"{data['built']} built and {data['cached']} loaded from {cache}."]))
-    return FAILED if lines else SUCCESS
+    built, misses, cache = status["compiles"], status["misses"], status["settings"]["cache_dir"]["value"]
+    problems = [*dict.fromkeys(errors), *(f"Missing: {miss}" for miss in misses)]
+    verdict = "lacks some of what the workflow needs" if problems else "is ready for the workflow"
+    summary = f"Built {counted(built, 'artifact')}. " * builds + f"The cache {cache} {verdict}."
+    data = {"built": built, "calls": status["calls"], "misses": misses, "errors": errors, "cache": cache}
+    context.answer(data, "\n".join([*problems, summary]))
+    return FAILED if problems else SUCCESS

@@ -7,12 +7,14 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ..runtime.json_errors import describe_json_error
 from .context import CommandError
 
 Graph = dict[str, dict[str, Any]]
 Size = tuple[int, int]
 
 _COMPILE_NODES = ("KilnCompileModel", "KilnCompileVAE", "KilnCompileControlNet")
+_HOW_TO_EXPORT = "Open it in ComfyUI and choose Export (API) in the File menu."
 
 
 def parse_size(text: str) -> Size:
@@ -23,20 +25,23 @@ def parse_size(text: str) -> Size:
 
 def read_workflow(path: Path) -> Graph:
     try:
-        content = json.loads(path.read_bytes())
+        if (data := path.read_bytes()).startswith(b"\x89PNG"):
+            raise CommandError(f"{path} is a picture, and this needs a workflow in the API's format. {_HOW_TO_EXPORT}")
+        content = json.loads(data)
     except OSError as error:
         raise CommandError(f"{path} cannot be read: {error.strerror}.") from error
+    except json.JSONDecodeError as error:
+        raise CommandError(f"{path} is not JSON: {describe_json_error(error)}") from error
     except (ValueError, RecursionError) as error:
         raise CommandError(f"{path} is not JSON: {error}.") from error
     if isinstance(content, dict) and isinstance(content.get("nodes"), list):
-        raise CommandError(
-            f"{path} is in the editor's format, and this needs the API's. "
-            "Open it in ComfyUI and choose Export (API) in the File menu."
-        )
+        raise CommandError(f"{path} is in the editor's format, and this needs the API's. {_HOW_TO_EXPORT}")
     # The body of a request to /prompt will do too.
     graph = content.get("prompt", content) if isinstance(content, dict) else None
-    if not isinstance(graph, dict) or not all(map(_is_node, graph.values())):
-        raise CommandError(f"{path} is not a workflow: it should map node ids to a class_type and inputs.")
+    if not isinstance(graph, dict):
+        raise CommandError(f"{path} is not a workflow: it should map node ids to nodes.")
+    for node_id in (node_id for node_id, node in graph.items() if not _is_node(node)):
+        raise CommandError(f'{path} is not a workflow: node "{node_id}" needs a class_type and inputs.')
     if not any(node["class_type"] in _COMPILE_NODES for node in graph.values()):
         raise CommandError(f"{path} has no Kiln compile node, so there is nothing to build.")
     return graph

@@ -31,6 +31,14 @@ def default_device() -> torch.device:
 
 
 def examine(settings: Settings, temp: Path, device: torch.device, name: str) -> Finding:
+    """Never raises: a broken installation is what the doctor is there to find."""
+    try:
+        return _examine(settings, temp, device, name)
+    except Exception as error:
+        return Finding(name, "failed", f"{type(error).__name__}: {error}")
+
+
+def _examine(settings: Settings, temp: Path, device: torch.device, name: str) -> Finding:
     backend = backends.backend(name)
     try:
         recipes = ladder(settings, name, device)

@@ -17,6 +17,7 @@ from typing import Any
 from .. import __version__
 from ..contract import messages
 from .failure import Failure
+from .json_errors import describe_json_error
 from .worker_process import PACK_ROOT, Answer
 
 REPRODUCER_FORMAT = 1
@@ -152,6 +153,8 @@ def read_reproducer(path: Path) -> dict[str, Any]:
         raise ValueError(
             f"{path.parent} is not a reproducer: {path.name} cannot be read ({error.strerror})."
         ) from error
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path} is damaged: {describe_json_error(error)}") from error
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is damaged: {error}.") from error
     if not isinstance(record, dict) or "format" not in record:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import backends
+from .json_errors import describe_json_error
 
 SETTINGS_FORMAT = 1
 FILE_NAME = "settings.json"
@@ -83,7 +84,11 @@ def _text(value: Any) -> str:
 
 
 def _folder(value: Any) -> Path:
-    return Path(os.path.expanduser(_text(value)))
+    try:
+        os.fsencode(_text(value))
+    except UnicodeEncodeError as error:
+        raise ValueError(f"cannot be a path in this locale ({error.encoding}). Set PYTHONUTF8=1.") from error
+    return Path(os.path.expanduser(value))
 
 
 def _texts(value: Any) -> list[str]:
@@ -165,8 +170,7 @@ def _read_file(path: Path, problems: list[str]) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         if not error.doc.strip():
             return {}
-        hint = r' Write a path as "C:\\temp" or "C:/temp".' if "escape" in error.msg else ""
-        problems.append(f"{path} was not used: line {error.lineno}, column {error.colno}: {error.msg}.{hint}")
+        problems.append(f"{path} was not used: {describe_json_error(error)}")
         return {}
     except UnicodeDecodeError:
         problems.append(f"{path} was not used: save it as UTF-8.")

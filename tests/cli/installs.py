@@ -2,9 +2,10 @@
 
 import json
 
-from harness import MODELS_FOLDER, SeededFile
+from harness import MODELS_FOLDER
 from harness.launch import _folder_flags, install_packs
 from support.commands import kiln_command
+from workflows.examples import write_seeded_files
 
 
 class Install:
@@ -20,12 +21,8 @@ class Install:
 
     def render(self, command, graph, *arguments, env=None):
         """Run `kiln warm` or `kiln build`. Gives the exit code, the JSON answer and the progress."""
-        for node in graph.values():
-            for value in node["inputs"].values():
-                if isinstance(value, str) and (file := SeededFile.from_name(value)):
-                    file.ensure()
         path = self.folder / "workflow.json"
-        path.write_text(json.dumps(graph))
+        path.write_text(json.dumps(write_seeded_files(graph)))
         flags = ["--cpu", *_folder_flags(self.folder, MODELS_FOLDER)]
         done = self.kiln(command, path, "--json", *arguments, "--", *flags, env=env)
         assert "Traceback" not in done.stderr, done.stderr

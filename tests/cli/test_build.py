@@ -1,0 +1,43 @@
+import pytest
+
+from cli.installs import Install
+from harness import workflow
+from locations import PACK_ROOT
+
+FLUX = {"DoubleStreamBlock", "SingleStreamBlock"}
+UNET = {"ResBlock", "BasicTransformerBlock"}
+DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
+
+
+@pytest.mark.parametrize(
+    ("model", "dtype", "target", "blocks", "sign"),
+    [
+        ("flux", "bf16", "gfx942", FLUX, b"amdgcn-amd-amdhsa--gfx942"),
+        ("sd21", "fp16", "sm_86", UNET, b".target sm_86"),
+        ("sd21", "fp16", "vulkan", UNET, b"\x03\x02\x23\x07"),  # SPIR-V's magic number
+    ],
+    ids=["flux-gfx942", "sd21-sm_86", "sd21-vulkan"],
+)
+def test_a_model_is_built_for_a_card_that_is_not_here(tmp_path, model, dtype, target, blocks, sign):
+    install = Install(tmp_path)
+    graph = workflow(model, size=64, steps=1, kiln={"backend": "auto"})
+    code, answer, progress = install.render("build", graph, "--target", target, "--dtype", dtype)
+    assert (code, answer["errors"], answer["calls"]["compiled"]) == (0, [], 0), progress
+    keys = [entry["key"] for entry in install.entries()]
+    assert blocks <= {key["region"] for key in keys}
+    assert all(key["target"].endswith(target) and key["input types"].startswith(DTYPES[dtype]) for key in keys)
+    modules = [path.read_bytes() for path in install.cache.rglob("*.vmfb")]
+    assert len(modules) == len(keys) == answer["built"]
+    assert all(sign in module for module in modules)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--target", "rtx4090"], "such as sm_86"),
+        (["--target", "sm_86", "--backend", "inductor"], "only for the machine"),
+    ],
+)
+def test_a_target_that_cannot_be_had_is_refused_before_comfyui_starts(kiln, options, cause):
+    code, progress, complaint = kiln("build", PACK_ROOT / "workflows" / "api" / "kiln_flux.json", *options)
+    assert (code, progress) == (2, "") and cause in complaint
