@@ -4,13 +4,16 @@ from collections.abc import Iterator
 
 from torch import nn
 
+from .call import parameter_names
+
 LEAST_WEIGHTS = 1 << 16
 """Below this many weights, a call is too short to gain anything."""
 
 
 def _is_stack(module: nn.Module) -> bool:
     """A list of blocks. ControlNets and patches act between its members, so Python must keep running it."""
-    if isinstance(module, nn.Sequential) and type(module).forward is not nn.Sequential.forward:
+    # One that hands further arguments to its members, as a UNet's stages do.
+    if isinstance(module, nn.Sequential) and len(parameter_names(type(module))) > 1:
         return True
     members = list(module.children())
     is_list = isinstance(module, (nn.Sequential, nn.ModuleList))
