@@ -29,5 +29,8 @@ def run(options: argparse.Namespace, context: Context) -> int:
     for text in ("\n".join(answer.log.splitlines()[-_LOG_LINES:]), answer.stacks):
         if text:
             context.say(text)
-    context.answer(data, f"Failed at the stage {answer.stage} ({answer.kind}): {answer.cause}")
+    text = f"Failed at the stage {answer.stage} ({answer.kind}): {answer.cause}"
+    if (answer.kind, answer.stage.partition(":")[0]) != (replay.recorded_kind, replay.recorded_stage.partition(":")[0]):
+        text += f"\nThat is not the recorded failure, which was {replay.recorded_kind} at {replay.recorded_stage}."
+    context.answer(data, text)
     return FAILED

@@ -163,6 +163,9 @@ def read_reproducer(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} has format {record['format']!r}, and this Kiln reads {REPRODUCER_FORMAT}.")
     if flaw := next(_flaws(record, _FORM, ""), None):
         raise ValueError(f"{path} is damaged: {flaw}.")
+    for name in ("timeout_s", "stall_s"):
+        if not record["limits"][name] > 0:
+            raise ValueError(f'{path} is damaged: "limits.{name}" must be more than 0.')
     return record
 
 

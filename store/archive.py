@@ -14,7 +14,7 @@ from typing import Any
 from .entry import Entry, Manifest
 from .errors import ArchiveError
 from .key import Key
-from .records import DamageError
+from .records import DamageError, short_digest
 
 ARCHIVE_FORMAT = 1
 INDEX = "kiln-cache.json"
@@ -43,6 +43,10 @@ class Packed:
         return Manifest.read(entry.path.parent).files == self.files
 
 
+def record_checksum(record: Mapping[str, Any]) -> str:
+    return short_digest({name: value for name, value in record.items() if name != "sha256"}, 64)
+
+
 def write_archive(path: Path, entries: Iterable[tuple[Entry, Mapping[str, Any]]]) -> list[Entry]:
     """Pack each entry with its notes, and return those that were intact. The file appears whole or not at all."""
     draft = path.with_name(f"{path.name}.{os.urandom(4).hex()}.part")
@@ -58,8 +62,9 @@ def write_archive(path: Path, entries: Iterable[tuple[Entry, Mapping[str, Any]]]
                     continue
                 for name in manifest.files:
                     archive.write(entry.path / name, f"{len(packed)}/{name}")
-                described = {"key": dict(entry.key.parts), "variant": entry.variant, "meta": entry.meta}
-                index.append({**described, "notes": dict(notes), "files": manifest.files})
+                record: dict[str, Any] = {"key": dict(entry.key.parts), "variant": entry.variant, "meta": entry.meta}
+                record.update(notes=dict(notes), files=manifest.files)
+                index.append({**record, "sha256": record_checksum(record)})
                 packed.append(entry)
             archive.writestr(INDEX, json.dumps({"format": ARCHIVE_FORMAT, "entries": index}))
         draft.replace(path)
@@ -114,6 +119,9 @@ def _read_entry(record: dict[str, Any], path: Path) -> Packed:
         _check_name(name)
         if not isinstance(file["size"], int) or file["size"] < 0 or not isinstance(file["sha256"], str):
             raise TypeError(f"{name} lacks a valid size or checksum")
+    # The record holds the guards, which decide where the code may run.
+    if record["sha256"] != record_checksum(record):
+        raise ArchiveError(f"the record of entry {path.name} in it fails its checksum")
     return Packed(Key(record["key"]), record["variant"], record["meta"], record["notes"], record["files"], path)
 
 

@@ -104,6 +104,7 @@ def test_bisect_finds_what_makes_the_compiler_spin(kiln, tmp_path):
 def test_repro_fails_as_the_build_did(kiln, tmp_path):
     code, text, _ = kiln("repro", reproducer(tmp_path, FLAGS))
     assert code == 1 and re.search(r"Failed at the stage compile.*\(compiler\).*does not match", text)
+    assert "not the recorded failure" not in text
 
 
 @pytest.mark.slow
@@ -136,6 +137,7 @@ def test_the_owners_flags_are_bisected_from_the_reproducer_of_a_real_model(tmp_p
         (lambda record: record.update(format=2), "has format 2"),
         (lambda record: record.pop("limits"), '"limits" is missing'),
         (lambda record: record["limits"].update(timeout_s="long"), '"limits.timeout_s" cannot be "long"'),
+        (lambda record: record["limits"].update(stall_s=float("nan")), "must be more than 0"),
         (lambda record: record["task"].update(flags=[3]), '"task.flags[0]" cannot be 3'),
         (lambda record: record["task"].update(backend="xla"), "needs the backend xla"),
         (lambda record: record["task"].update(recipe="plane"), 'did you mean "plain"?'),

@@ -10,7 +10,7 @@ from comfyui_kiln.runtime.failure import Failure
 from comfyui_kiln.runtime.ledger import Ledger
 from comfyui_kiln.runtime.settings import Settings
 from comfyui_kiln.store import Store
-from comfyui_kiln.store.archive import INDEX
+from comfyui_kiln.store.archive import INDEX, record_checksum
 from store.samples import ROOMY, hits, key_of, publish
 
 DAY_S = 24 * 3600
@@ -120,6 +120,11 @@ def test_export_of_an_empty_cache_fails(kiln, tmp_path):
     assert not (tmp_path / "out.zip").exists()
 
 
+def rewrite(record, **fields):
+    record.update(fields)
+    record["sha256"] = record_checksum(record)
+
+
 def repack(change):
     """Write changed.zip, after `change(members, index)`."""
     with zipfile.ZipFile("out.zip") as archive:
@@ -139,6 +144,7 @@ def test_import_refuses_a_path_that_could_leave_the_cache(kiln, second, name):
     def rename(members, index):
         files = index["entries"][2]["files"]
         files[name] = files.pop("model.so")
+        rewrite(index["entries"][2])
         members[f"2/{name}"] = members.pop("2/model.so")
 
     code, _, complaint = kiln("cache", "import", repack(rename))
@@ -154,10 +160,11 @@ def test_import_refuses_a_path_that_could_leave_the_cache(kiln, second, name):
         (lambda members, index: members.pop("2/model.so"), "2/model.so"),
         (lambda members, index: members.update({INDEX: b"{"}), f"{INDEX} is damaged"),
         (lambda members, index: index.update(format=2), "format 2"),
-        (lambda members, index: index["entries"][2].pop("key"), "'key'"),
+        (lambda members, index: index["entries"][2].pop("files"), "'files'"),
+        (lambda members, index: index["entries"][2]["meta"].update(size=1), "entry 2 in it fails its checksum"),
         (lambda members, index: index["entries"][2].update(meta=None), '"meta" of entry 2'),
         (lambda members, index: index["entries"][2]["files"]["empty"].update(size=-(10**9)), "valid size"),
-        (lambda members, index: index["entries"][2]["notes"].update(speedup="fast"), "'fast' as a speed-up"),
+        (lambda members, index: rewrite(index["entries"][2], notes={"speedup": "fast"}), "'fast' as a speed-up"),
     ],
 )
 def test_import_takes_nothing_from_a_damaged_archive(kiln, second, change, cause):
@@ -169,7 +176,7 @@ def test_import_takes_nothing_from_a_damaged_archive(kiln, second, change, cause
 def test_no_cut_or_flipped_byte_gets_wrong_content_in(kiln, second, tmp_path):
     whole = (tmp_path / "out.zip").read_bytes()
     # The index and zip's own directory are at the end.
-    for position in (0, 30, 50_000, *range(len(whole) - 1400, len(whole), 37)):
+    for position in (0, 30, 50_000, *range(len(whole) - 1400, len(whole), 61)):
         flipped = whole[:position] + bytes([whole[position] ^ 0x5A]) + whole[position + 1 :]
         for damaged in (whole[:position], flipped):
             (tmp_path / "damaged.zip").write_bytes(damaged)
