@@ -37,14 +37,17 @@ class _Run(NamedTuple):
 def compile_module(source: Path, module: Path, flags: Sequence[str], on_stage: Callable[[str], None]) -> None:
     command = [find_tool("iree-compile"), str(source), "-o", str(module), *flags]
     run = _run(command, on_stage)
-    if run.crashed and run.passes.is_parallel:
-        command.append("--mlir-disable-threading")  # only a single thread shows which pass crashed
+    if run.status and (run.passes.is_parallel if run.crashed else run.passes.used_threads):
+        command.append("--mlir-disable-threading")  # only a single thread shows which pass failed
         run = _run(command, on_stage)
     if run.crashed:
         raise subprocess.CalledProcessError(run.status, command, run.output)
-    if run.status:
+    # Given a pipeline that it cannot parse, the compiler says so and then succeeds without it.
+    if run.status or any(line.startswith("ERROR:") for line in run.output.splitlines()):
+        on_stage(f"compile: {run.passes.latest}" if run.status and run.passes.latest else "compile")
+        output = run.output.replace(f"{source.parent}{os.sep}", "")
         # Complaints about the command line lack the word that marks every other error.
-        raise CompilerError(run.output if "error:" in run.output else f"error: {run.output}")
+        raise CompilerError(output if "error:" in output else f"error: {output}")
 
 
 def _run(command: list[str], on_stage: Callable[[str], None]) -> _Run:

@@ -15,6 +15,9 @@ class PassTracker:
         self._open: list[tuple[bytes, str]] = []
         """The thread and name of each pass that has begun and not ended, oldest first."""
         self._unfinished_line = b""
+        self._threads: set[bytes] = set()
+        self.latest: str | None = None
+        """The last pass that began. A single thread begins no other after one has failed."""
 
     def feed(self, trace: bytes) -> None:
         text = self._unfinished_line + trace
@@ -24,6 +27,8 @@ class PassTracker:
         for thread, name in _EVENT.findall(text, 0, end):
             if name:
                 self._open.append((thread, name.decode(errors="replace").rpartition("::")[2]))
+                self._threads.add(thread)
+                self.latest = self.running
             elif own := [index for index, (owner, _) in enumerate(self._open) if owner == thread]:
                 del self._open[own[-1]]
 
@@ -31,6 +36,10 @@ class PassTracker:
     def running(self) -> str | None:
         """The youngest open pass. In a hang, the other threads finish and leave the one that is stuck."""
         return next((name for _, name in reversed(self._open) if name not in _SCHEDULERS), None)
+
+    @property
+    def used_threads(self) -> bool:
+        return len(self._threads) > 1
 
     @property
     def is_parallel(self) -> bool:

@@ -51,18 +51,24 @@ def test_passes_are_reported_and_the_printed_command_repeats_the_build(attempt, 
 
 
 @pytest.mark.parametrize(
-    ("flag", "cause"),
+    ("flag", "cause", "stage"),
     [
-        ("--iree-no-such-flag", "Unknown command line argument '--iree-no-such-flag'"),
-        ("--iree-llvmcpu-stack-allocation-limit=16", "exceeded stack allocation limit"),
+        ("--iree-no-such-flag", "Unknown command line argument '--iree-no-such-flag'", "compile"),
+        ("--iree-preprocessing-pass-pipeline=builtin.module(util.func(no-such-pass))", "no-such-pass", "compile"),
+        (
+            "--iree-llvmcpu-stack-allocation-limit=16",
+            "exceeded stack allocation limit",
+            "compile: LLVMCPUCheckIRBeforeLLVMConversionPass",
+        ),
     ],
 )
-def test_a_refusal_gives_the_compilers_own_line(attempt, flag, cause):
+def test_a_refusal_gives_the_compilers_own_line(attempt, flag, cause, stage):
     with pytest.raises(Exception, match="error:") as raised:
         attempt.build(layer, inputs(), flags=[flag])
     failure = describe(raised.value)
     assert failure["kind"] == "compiler"
     assert cause in failure["detail"]
+    assert attempt.stages[-1] == stage
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a signal")
