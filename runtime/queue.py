@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from .engine import Engine
 
 _POLL_S = 0.05
-_CANCEL_GRACE_S = 1.5
+_CANCEL_GRACE_S = 1.0
 _WARM_WHILE_WAITING_S = 10.0
 
 log = logging.getLogger("kiln")

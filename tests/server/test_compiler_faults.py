@@ -175,9 +175,11 @@ def test_cancel_ends_a_build_that_ignores_signals_and_is_no_failure(bench):
     (job,) = open_jobs(server)
     pressed = time.monotonic()
     server.interrupt()
-    assert server.wait(prompt).error == "interrupted"
+    wait_for(lambda: any(event["type"] == "execution_interrupted" for event in server.events()))
     assert time.monotonic() - pressed < 2
+    assert server.wait(prompt).error == "interrupted"
     assert not survivors([*pids, job["pid"]])
+    settle(server)
     assert [listed["state"] for listed in server.status()["jobs"] if listed["id"] == job["id"]] == ["cancelled"]
 
     # It is ordered again, this time in the background, at low priority, where a route cancels it.

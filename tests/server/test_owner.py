@@ -42,12 +42,12 @@ def test_every_setting_shows_its_effect_and_origin_in_folders_of_any_name(cold, 
         assert hint in log
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs a folder that takes no new files")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a folder that takes no new files")
 def test_a_read_only_cache_serves_its_hits(cold, tmp_path):
     cache = copy_cache(cold[0], tmp_path / "cache", without=["Conv2d"])
-    # Permissions do not stop root. A file in the place of the folder for drafts stops everyone.
+    # Permissions do not stop root. Every write begins in this folder, and nobody can make one in /proc.
     (cache / "v1" / "tmp").rmdir()
-    (cache / "v1" / "tmp").touch()
+    (cache / "v1" / "tmp").symlink_to("/proc")
     before = entries(cache)
     with start_server(tmp_path, cache) as server:
         twins = render_twins(server).assert_right_and_compiled()
