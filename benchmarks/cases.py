@@ -1,19 +1,61 @@
-"""The benchmark's cases. Both servers of a case get ComfyUI's fastest settings for its precision."""
+"""What is measured, and who takes part. Every server of a case gets ComfyUI's fastest settings for its precision."""
 
 from dataclasses import dataclass
 from typing import Any
 
 
 @dataclass(frozen=True)
+class Contender:
+    name: str
+    kiln: dict[str, str] | None = None
+    """The compile node's widgets."""
+    options: dict[str, str] | None = None
+    node: tuple[str, dict[str, Any]] | None = None
+    """A peer's node."""
+    cpu_only: bool = False
+    gpu_only: bool = False
+
+
+def _kiln(name: str, backend: str, gpu_only: bool = False, **options: str) -> Contender:
+    # With on_failure=error a failed build ends the measurement, instead of timing ComfyUI against itself.
+    return Contender(
+        name, {"backend": backend, "mode": "wait", "on_failure": "error"}, options or None, gpu_only=gpu_only
+    )
+
+
+EAGER, KILN = "eager", "inductor"
+CONTENDERS = {
+    contender.name: contender
+    for contender in (
+        Contender(EAGER),
+        _kiln(KILN, "inductor"),
+        Contender("core", node=("TorchCompileModel", {"backend": "inductor"})),
+        Contender("openvino", node=("BenchmarkOpenVINO", {}), cpu_only=True),
+        _kiln("iree", "iree"),
+        _kiln("tensorrt", "tensorrt", gpu_only=True),
+        _kiln("auto", "auto"),
+        _kiln("dynamic", "inductor", shapes="dynamic"),
+        _kiln("int8", "inductor", precision="int8"),
+    )
+}
+_PEERS = ("core", "openvino", "iree", "tensorrt")
+
+
+@dataclass(frozen=True)
 class Case:
     model: str
-    # The small model of the same family, for trying the benchmark itself.
     test_model: str
+    """The small model of the same family, for trying the benchmark itself."""
     precision: str
+    visitors: tuple[str, ...] = _PEERS
+    """Who takes part beside eager and Kiln's Inductor."""
+    times_starts: bool = False
+    """Whether to time the first picture after a restart and at a new size too."""
+    is_vae: bool = False
 
     @property
     def flags(self) -> list[str]:
-        return ["--use-pytorch-cross-attention", f"--{self.precision}-unet"]
+        return ["--use-pytorch-cross-attention", f"--{self.precision}-{'vae' if self.is_vae else 'unet'}"]
 
     @property
     def model_nodes(self) -> list[tuple[str, dict[str, Any]]]:
@@ -23,8 +65,10 @@ class Case:
 
 CASES = {
     "sd15-fp32": Case("sd15-full", "sd15", "fp32"),
-    "sd15-bf16": Case("sd15-full", "sd15", "bf16"),
-    "flux-fp32": Case("flux-slice", "flux", "fp32"),
-    "flux-bf16": Case("flux-slice", "flux", "bf16"),
+    "sd15-bf16": Case("sd15-full", "sd15", "bf16", (*_PEERS, "dynamic"), times_starts=True),
+    "flux-fp32": Case("flux-slice", "flux", "fp32", (*_PEERS, "auto")),
+    "flux-bf16": Case("flux-slice", "flux", "bf16", (*_PEERS, "dynamic", "int8")),
+    "sdxl-bf16": Case("sdxl-slice", "sdxl", "bf16"),
+    "wan-bf16": Case("wan-slice", "wan", "bf16"),
+    "vae-fp32": Case("sd15", "sd15", "fp32", ("iree", "tensorrt"), is_vae=True),
 }
-DEFAULT_CASES = ["sd15-fp32", "sd15-bf16", "flux-fp32"]

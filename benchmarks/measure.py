@@ -1,18 +1,31 @@
-"""Measures one case on two servers, one without Kiln and one with it."""
+"""Measures one case. Each contender has a server of its own, so that its peak memory is its own.
+
+Eager and Kiln's Inductor stay for the whole case. The others visit one at a time, since all would not fit in memory,
+and take turns with those two, so that a change in the machine's load reaches every side of a ratio.
+"""
 
 import statistics
 import tempfile
 import time
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from cases import CASES
-from harness import ComfyServer, Graph, RenderError, compiled_share, has_gpu, job_failures, relative_error, workflow
+from cases import CASES, CONTENDERS, EAGER, KILN, Case, Contender
+from harness import (
+    ComfyServer,
+    Graph,
+    RenderError,
+    Result,
+    ServerError,
+    compiled_share,
+    has_gpu,
+    relative_error,
+    workflow,
+)
+from harness.graphs import vae_workflow
 
-KILN = {"backend": "inductor", "mode": "wait", "on_failure": "error"}
-JOB_POLL_S = 0.5
+NODES = Path(__file__).with_name("benchmark_nodes.py")
+_NEW_WIDTH = 64
 
 
 @dataclass(frozen=True)
@@ -21,81 +34,34 @@ class Settings:
     steps: int
     rounds: int
     test_models: bool
+    visitors: list[str] | None
+    """Only these, of those that a case names."""
 
 
-@dataclass(frozen=True)
-class Side:
-    """One server's figures. Peak memory covers its whole life, and leaves out Kiln's worker."""
+@dataclass
+class Figures:
+    """One contender's. Peak memory covers its server's life up to the last timed step, and leaves out any worker."""
 
-    step_seconds: list[float]
-    seconds_per_step: float
-    peak_bytes: dict[str, int]
+    name: str
+    seconds: float = 0.0
+    speedup: float = 1.0
+    """Against eager's steps in the same rounds."""
+    kiln_lead: float = 1.0
+    """How many times as fast Kiln's Inductor was in the same rounds."""
+    error: float = 0.0
+    compiled_share: float | None = None
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+    first_picture_s: dict[str, float] = field(default_factory=dict)
+    failure: str = ""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Measurement:
     case: str
-    model: str
-    flags: list[str]
-    versions: dict[str, str]
-    eager: Side
-    kiln: Side
-    speedup: float
-    relative_error: float
-    compiled_share: float
-    compiles: int
-    cache_hits: int
-    build_seconds: float
-
-
-def measure(name: str, settings: Settings, cache: Path | None) -> Measurement:
-    case = CASES[name]
-    model = case.test_model if settings.test_models else case.model
-    graph = partial(workflow, model, size=settings.size, before=case.model_nodes)
-    with (
-        tempfile.TemporaryDirectory(prefix="kiln-benchmark-") as scratch,
-        ComfyServer(Path(scratch, "eager"), flags=case.flags, kiln=False) as eager,
-        ComfyServer(Path(scratch, "kiln"), flags=case.flags, env={"KILN_CACHE_DIR": cache} if cache else {}) as kiln,
-    ):
-        # One untimed step each loads the model, and builds and verifies the artifacts.
-        print(f"{name}: building", flush=True)
-        build_seconds = _time_builds(kiln, graph(steps=1, kiln=KILN))
-        built = kiln.status()
-        if compiled_share(built) == 0:
-            raise RenderError("\n".join(["No compiled code ran.", *job_failures(built), kiln.log_tail()]))
-        print(f"{name}: warming up the eager server", flush=True)
-        eager.render(graph(steps=1), timeout=None).checked()
-
-        eager_seconds: list[float] = []
-        kiln_seconds: list[float] = []
-        errors = []
-        # The servers take turns, so that a change in the machine's load reaches both.
-        for seed in range(settings.rounds):
-            expected = eager.render(graph(steps=settings.steps, seed=seed), timeout=None).checked()
-            actual = kiln.render(graph(steps=settings.steps, seed=seed, kiln=KILN), timeout=None).checked()
-            eager_seconds += expected.step_seconds
-            kiln_seconds += actual.step_seconds
-            errors.append(relative_error(actual.latent, expected.latent))
-            print(f"{name}: eager {eager_seconds[-1]:.3f} s, Kiln {kiln_seconds[-1]:.3f} s", flush=True)
-
-        status = kiln.status()
-        if status["compiles"] != built["compiles"]:
-            raise RenderError("Kiln compiled during the timed renders, so their times include builds.")
-        eager_side, kiln_side = _side(eager, eager_seconds), _side(kiln, kiln_seconds)
-        return Measurement(
-            case=name,
-            model=model,
-            flags=case.flags,
-            versions=_versions(eager),
-            eager=eager_side,
-            kiln=kiln_side,
-            speedup=eager_side.seconds_per_step / kiln_side.seconds_per_step,
-            relative_error=max(errors),
-            compiled_share=compiled_share(status, built),
-            compiles=status["compiles"],
-            cache_hits=status["cache_hits"],
-            build_seconds=build_seconds,
-        )
+    versions: dict[str, str] = field(default_factory=dict)
+    flops: int = 0
+    peak_flops_per_s: float = 0.0
+    figures: list[Figures] = field(default_factory=list)
 
 
 def default_steps() -> int:
@@ -103,24 +69,137 @@ def default_steps() -> int:
     return 20 if has_gpu() else 1
 
 
-def _time_builds(server: ComfyServer, graph: Graph) -> float:
-    """Render, and return the seconds during which Kiln had a job under way."""
-    prompt_id = server.queue(graph)
-    building = 0.0
-    previous = time.monotonic()
-    while not server.finished(prompt_id, timeout=JOB_POLL_S):
-        now = time.monotonic()
-        if any(job["state"] in ("queued", "running") for job in server.status()["jobs"]):
-            building += now - previous
-        previous = now
-    server.wait(prompt_id).checked()
-    return building
+class _Side:
+    def __init__(self, contender: Contender, case: Case, settings: Settings, scratch: Path) -> None:
+        self.figures = Figures(contender.name)
+        self.all_seconds: list[float] = []
+        self._contender, self._case, self._settings = contender, case, settings
+        self._folder = scratch / contender.name
+        self.server = self._start()
+        self._built: dict[str, object] | None = None
+
+    def _start(self) -> ComfyServer:
+        # Core's cache outlives a restart, as Kiln's does, and starts empty too.
+        env = {"TORCHINDUCTOR_CACHE_DIR": self._folder / "inductor"}
+        has_kiln = self._contender.kiln is not None
+        return ComfyServer(self._folder, flags=self._case.flags, env=env, kiln=has_kiln, extra_packs=[NODES])
+
+    def graph(self, steps: int = 1, seed: int = 0, wider: int = 0, counted: bool = False) -> Graph:
+        case, contender, size = self._case, self._contender, self._settings.size
+        if case.is_vae:
+            return vae_workflow(case.model, "VAEDecode", size=size, kiln=contender.kiln)
+        node = ("BenchmarkCountFlops", {}) if counted else contender.node
+        return workflow(
+            case.test_model if self._settings.test_models else case.model,
+            size=(size + wider, size),
+            steps=steps,
+            seed=seed,
+            kiln=contender.kiln,
+            options=contender.options,
+            before=case.model_nodes,
+            after=[node] if node else [],
+        )
+
+    def render(self, graph: Graph) -> tuple[Result, float]:
+        started = time.perf_counter()
+        prompt = self.server.queue(graph)
+        while not self.server.finished(prompt, timeout=1):
+            pass
+        seconds = time.perf_counter() - started
+        return self.server.wait(prompt).checked(), seconds
+
+    def first_picture(self, name: str, wider: int = 0) -> None:
+        self.figures.first_picture_s[name] = self.render(self.graph(wider=wider))[1]
+        print(f"  {self.figures.name}, first picture, {name}: {self.figures.first_picture_s[name]:.1f} s", flush=True)
+        if self._contender.kiln is not None:
+            # `auto` goes on to try the other backends.
+            while any(job["state"] in ("queued", "running") for job in self.server.status()["jobs"]):
+                time.sleep(0.5)
+            self._built = self.server.status()
+
+    def timed(self, seed: int) -> tuple[Result, list[float]]:
+        result, whole = self.render(self.graph(self._settings.steps, seed))
+        seconds = [whole] if self._case.is_vae else result.step_seconds
+        self.all_seconds += seconds
+        return result, seconds
+
+    def conclude(self) -> None:
+        self.figures.seconds = statistics.median(self.all_seconds)
+        self.figures.peak_bytes = self.server.peak_memory()
+        if self._built is not None:
+            status = self.server.status()
+            if status["compiles"] != self._built["compiles"]:
+                raise RenderError("Kiln compiled during the timed renders, so their times include builds.")
+            self.figures.compiled_share = compiled_share(status, self._built)
+        if self._case.times_starts and self.figures.name in (EAGER, KILN, "core"):
+            self.server.stop()
+            self.server = self._start()
+            self.first_picture("restart")
+            self.first_picture("new size", _NEW_WIDTH)
 
 
-def _side(server: ComfyServer, step_seconds: list[float]) -> Side:
-    return Side(step_seconds, statistics.median(step_seconds), server.peak_memory())
+def measure(name: str, settings: Settings) -> Measurement:
+    case, measurement = CASES[name], Measurement(name)
+    visitors = [
+        contender
+        for contender in map(CONTENDERS.__getitem__, case.visitors)
+        if not (contender.cpu_only if has_gpu() else contender.gpu_only)
+        and (settings.visitors is None or contender.name in settings.visitors)
+    ]
+    print(name, flush=True)
+    with tempfile.TemporaryDirectory(prefix="kiln-benchmark-") as scratch:
+        sides: list[_Side] = []
+        try:
+            for contender in (CONTENDERS[EAGER], CONTENDERS[KILN]):
+                sides.append(_Side(contender, case, settings, Path(scratch)))
+                sides[-1].server.write_seeded_files(sides[-1].graph())
+                sides[-1].first_picture("cold")
+            eager, kiln = sides
+            for visitor in visitors:
+                measurement.figures.append(_visit(_Side(visitor, case, settings, Path(scratch)), eager, kiln, settings))
+            if not kiln.all_seconds:
+                _take_turns([eager, kiln], settings)
+            system = eager.server.get("/system_stats")["system"]
+            measurement.versions = {"ComfyUI": system["comfyui_version"], "torch": system["pytorch_version"]}
+            for side in sides:
+                side.conclude()
+            if not case.is_vae:
+                eager.render(eager.graph(counted=True))
+                work = eager.server.get(f"/benchmark/work/{case.precision}")
+                measurement.flops, measurement.peak_flops_per_s = work["flops"], work["peak"]
+        finally:
+            for side in sides:
+                side.server.stop()
+    kiln.figures.speedup = eager.figures.kiln_lead = eager.figures.seconds / kiln.figures.seconds
+    measurement.figures[:0] = [eager.figures, kiln.figures]
+    return measurement
 
 
-def _versions(server: ComfyServer) -> dict[str, str]:
-    system: dict[str, Any] = server.get("/system_stats")["system"]
-    return {"ComfyUI": system["comfyui_version"], "torch": system["pytorch_version"]}
+def _visit(visitor: _Side, eager: _Side, kiln: _Side, settings: Settings) -> Figures:
+    """A peer that cannot run this model is a result too."""
+    figures = visitor.figures
+    try:
+        visitor.first_picture("cold")
+        eager_s, kiln_s, own_s = _take_turns([eager, kiln, visitor], settings)
+        figures.speedup, figures.kiln_lead = eager_s / own_s, own_s / kiln_s
+        visitor.conclude()
+    except (RenderError, ServerError) as error:
+        figures.failure = str(error).strip().splitlines()[0]
+        print(f"  {figures.name} failed: {error}", flush=True)
+    finally:
+        visitor.server.stop()
+    return figures
+
+
+def _take_turns(sides: list[_Side], settings: Settings) -> list[float]:
+    """Each side's median step in these rounds. The first side is eager."""
+    seconds: list[list[float]] = [[] for _ in sides]
+    for seed in range(settings.rounds):
+        results = []
+        for side, own in zip(sides, seconds, strict=True):
+            result, steps = side.timed(seed)
+            own += steps
+            results.append(result)
+            side.figures.error = max(side.figures.error, relative_error(result.latent, results[0].latent))
+        print("  " + ", ".join(f"{side.figures.name} {side.all_seconds[-1]:.3f} s" for side in sides), flush=True)
+    return list(map(statistics.median, seconds))

@@ -1,45 +1,91 @@
-"""Presents measurements as a Markdown table and as JSON."""
+"""Presents measurements as Markdown tables, as a chart and as JSON."""
 
 import json
+import runpy
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from measure import Measurement, Settings
+from locations import PACK_ROOT
+from measure import Figures, Measurement, Settings
 
-MEMORY_TITLES = {"host": "Peak RAM", "device": "Peak VRAM"}
-
-
-def markdown(measurements: Sequence[Measurement], settings: Settings, hardware: str) -> str:
-    rows = [_cells(measurement) for measurement in measurements]
-    versions = ", ".join(f"{name} {version}" for name, version in measurements[0].versions.items())
-    caption = (
-        f"{hardware}; {versions}. Seeded weights, {settings.size} x {settings.size} pixels, "
-        f"median of {settings.rounds * settings.steps} steps."
-    )
-    table = [list(rows[0]), ["---"] * len(rows[0]), *(list(row.values()) for row in rows)]
-    return "\n".join([caption, "", *(f"| {' | '.join(line)} |" for line in table)])
-
-
-def write_json(path: Path, measurements: Sequence[Measurement], settings: Settings, hardware: str) -> None:
-    document = {"hardware": hardware, "settings": asdict(settings), "cases": [asdict(entry) for entry in measurements]}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+_LABELS = {
+    "inductor": "Kiln inductor",
+    "iree": "Kiln iree",
+    "tensorrt": "Kiln tensorrt",
+    "auto": "Kiln auto",
+    "dynamic": "Kiln inductor, dynamic",
+    "int8": "Kiln inductor, int8",
+    "core": "TorchCompileModel",
+    "openvino": "OpenVINO",
+}
+_COLUMNS = ("Case", "Contender", "s/step", "Against eager", "Kiln's lead", "Of peak", "Memory", "Error", "Cold start")
 
 
-def _cells(measurement: Measurement) -> dict[str, str]:
-    cells = {
-        "Case": measurement.case,
-        "Model": measurement.model,
-        "Eager s/step": f"{measurement.eager.seconds_per_step:.3f}",
-        "Kiln s/step": f"{measurement.kiln.seconds_per_step:.3f}",
-        "Speed-up": f"{measurement.speedup:.2f}x",
-        "Error": f"{measurement.relative_error:.1e}",
-        "Compiled calls": f"{measurement.compiled_share:.1%}",
-        "Build": f"{measurement.build_seconds:.0f} s ({measurement.compiles} built, {measurement.cache_hits} cached)",
+def write_results(
+    folder: Path, measurements: Sequence[Measurement], dispatch_us: dict[str, float], settings: Settings, hardware: str
+) -> str:
+    """Returns the tables."""
+    folder.mkdir(parents=True, exist_ok=True)
+    document = {
+        "hardware": hardware,
+        "settings": asdict(settings),
+        "dispatch_us": dispatch_us,
+        "cases": [asdict(entry) for entry in measurements],
     }
-    for place, title in MEMORY_TITLES.items():
-        eager, kiln = measurement.eager.peak_bytes[place], measurement.kiln.peak_bytes[place]
-        if eager:
-            cells[f"{title}, eager / Kiln"] = f"{eager / 1e9:.2f} / {kiln / 1e9:.2f} GB ({kiln / eager:.2f}x)"
-    return cells
+    (folder / "benchmark.json").write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+    groups = {
+        entry.case: {_label(row): row.seconds for row in entry.figures if not row.failure} for entry in measurements
+    }
+    # By location, as the pack's root must stay off the path.
+    runpy.run_path(str(PACK_ROOT / "runtime" / "chart.py"))["bar_chart"](groups).save(folder / "benchmark.png")
+    dispatch = _table(
+        ("Block", "Kiln's own time in a call"), [(name, f"{us:.0f} µs") for name, us in dispatch_us.items()]
+    )
+    text = f"{_markdown(measurements, settings, hardware)}\n\n{dispatch}"
+    (folder / "benchmark.md").write_text(text + "\n", encoding="utf-8")
+    return text
+
+
+def _label(row: Figures) -> str:
+    return _LABELS.get(row.name, row.name)
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(line)} |" for line in (header, ["---"] * len(header), *rows))
+
+
+def _markdown(measurements: Sequence[Measurement], settings: Settings, hardware: str) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in measurements[0].versions.items())
+    rows = [(entry, row) for entry in measurements for row in entry.figures]
+    sections = [
+        f"{hardware}; {versions}. Seeded weights, {settings.size}×{settings.size} pixels, "
+        f"{settings.rounds} rounds of {settings.steps} for each ratio.",
+        _table(_COLUMNS, [_cells(entry, row) for entry, row in rows if not row.failure]),
+    ]
+    starts = [
+        [entry.case, _label(row), *(f"{seconds:.1f} s" for seconds in row.first_picture_s.values())]
+        for entry, row in rows
+        if len(row.first_picture_s) > 1 and not row.failure
+    ]
+    if starts:
+        sections.append(_table(("Case", "First picture", "Cold", "After a restart", "At a new size"), starts))
+    sections += [f"{_label(row)} could not run {entry.case}: {row.failure}" for entry, row in rows if row.failure]
+    return "\n\n".join(sections)
+
+
+def _cells(entry: Measurement, row: Figures) -> list[str]:
+    place = "device" if row.peak_bytes["device"] else "host"
+    memory = row.peak_bytes[place]
+    share = "" if row.compiled_share in (None, 1) else f" ({row.compiled_share:.0%} of calls)"
+    return [
+        entry.case,
+        _label(row) + share,
+        f"{row.seconds:.3g}",
+        f"{row.speedup:.2f}×",
+        f"{row.kiln_lead:.2f}×",
+        f"{entry.flops / row.seconds / entry.peak_flops_per_s:.0%}" if entry.flops else "",
+        f"{memory / 1e9:.1f} GB, {memory / entry.figures[0].peak_bytes[place]:.2f}×",
+        f"{row.error:.0e}" if row.error else "",
+        f"{row.first_picture_s['cold']:.0f} s",
+    ]

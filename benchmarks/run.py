@@ -1,14 +1,20 @@
-"""Set up, then time Kiln against ComfyUI's best eager settings, through two real servers that take turns."""
+"""Set up, then time Kiln against ComfyUI's best eager settings and its peers, through real servers that take turns."""
 
 import argparse
+import json
+import os
+import subprocess
 import sys
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
 from bootstrap import enter_environment
-from cases import CASES, DEFAULT_CASES
+from cases import CASES, CONTENDERS, EAGER, KILN
 from locations import GENERATED
+
+# Installed without what it lists: numpy is there already, and its telemetry is not wanted.
+OPENVINO = "openvino==2026.5.1"
 
 
 def positive(text: str) -> int:
@@ -19,39 +25,47 @@ def positive(text: str) -> int:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=DEFAULT_CASES, help="default: all but flux-bf16")
-    parser.add_argument("--rounds", type=positive, default=3, help="timed renders on each server (default: 3)")
+    visitors = [name for name in CONTENDERS if name not in (EAGER, KILN)]
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="default: all")
+    parser.add_argument("--beside", nargs="*", choices=visitors, help="who joins eager and Inductor (default: all)")
+    parser.add_argument("--rounds", type=positive, default=3, help="timed renders for each ratio (default: 3)")
     parser.add_argument("--steps", type=positive, help="steps in a timed render (default: 1 on a CPU, 20 on a GPU)")
     parser.add_argument("--size", type=positive, default=512, help="width and height in pixels (default: 512)")
-    parser.add_argument("--cache", type=Path, metavar="DIR", help="keep Kiln's cache here (default: start cold)")
-    parser.add_argument("--json", type=Path, metavar="FILE", default=GENERATED / "benchmark.json", help="the results")
+    parser.add_argument("--output", type=Path, metavar="DIR", default=GENERATED / "benchmark", help="for the results")
     parser.add_argument("--test-models", action="store_true", help="use the tests' small models, for a quick trial")
     return parser.parse_args()
 
 
 def main() -> None:
     arguments = parse_arguments()
-    enter_environment()
+    enter_environment(extras=[OPENVINO])
+    # The owner's own settings would change what is measured.
+    for name in [name for name in os.environ if name.startswith("KILN_")]:
+        del os.environ[name]
     # These need the packages that the set-up installs.
     from harness import RenderError, ServerError, hardware_name
     from measure import Settings, default_steps, measure
-    from report import markdown, write_json
+    from report import write_results
 
-    settings = Settings(arguments.size, arguments.steps or default_steps(), arguments.rounds, arguments.test_models)
-    cache = arguments.cache.resolve() if arguments.cache else None
-    measurements = []
-    failed = []
+    steps = arguments.steps or default_steps()
+    settings = Settings(arguments.size, steps, arguments.rounds, arguments.test_models, arguments.beside)
+    print("dispatch", flush=True)
+    dispatch = subprocess.run(
+        [sys.executable, Path(__file__).with_name("dispatch.py")], stdout=subprocess.PIPE, check=True
+    )
+    dispatch_us = json.loads(dispatch.stdout.splitlines()[-1])
+    measurements, failed, tables = [], [], ""
     for name in arguments.cases:
         try:
-            measurements.append(measure(name, settings, cache))
+            measurements.append(measure(name, settings))
         except (RenderError, ServerError) as error:
             # A case takes minutes, so one failure should not cost the others.
             print(f"{name} failed: {error}", file=sys.stderr, flush=True)
             failed.append(name)
         else:
-            write_json(arguments.json, measurements, settings, hardware_name())
+            tables = write_results(arguments.output, measurements, dispatch_us, settings, hardware_name())
     if measurements:
-        print(f"\n{markdown(measurements, settings, hardware_name())}\n\nWritten to {arguments.json}")
+        print(f"\n{tables}\n\nWritten to {arguments.output}")
     if failed:
         raise SystemExit(f"Failed: {', '.join(failed)}")
 

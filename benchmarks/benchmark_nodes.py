@@ -1,0 +1,120 @@
+"""A node pack for the benchmark's servers: the OpenVINO peer, a FLOP count and the machine's matmul peak."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from aiohttp import web
+from comfy.model_management import get_torch_device
+from comfy.patcher_extension import WrappersMP
+from server import PromptServer
+from torch.utils.flop_counter import FlopCounterMode
+
+_OPENVINO_TYPES = {torch.float32: "f32", torch.bfloat16: "bf16"}
+_PEAK_SIZES = {"cpu": 2048, "cuda": 8192}
+_flops: list[int] = []
+
+
+class _ModelNode:
+    CATEGORY = "benchmark"
+    FUNCTION = "patch"
+    RETURN_TYPES = ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"model": ("MODEL",)}}
+
+
+class _WholeModel(torch.nn.Module):
+    """The diffusion model as a function of its tensor arguments alone."""
+
+    def __init__(self, model: torch.nn.Module, names: list[str], others: dict[str, Any]) -> None:
+        super().__init__()
+        self.model, self._names, self._others = model, names, others
+
+    def forward(self, x: torch.Tensor, timestep: torch.Tensor, *tensors: torch.Tensor) -> Any:
+        keywords = {**self._others, **dict(zip(self._names, tensors, strict=True)), "transformer_options": {}}
+        return type(self.model).forward(self.model, x, timestep, **keywords)
+
+
+def _convert(whole: _WholeModel, inputs: list[torch.Tensor]) -> Callable[[list[torch.Tensor]], torch.Tensor]:
+    import openvino
+
+    dtype = inputs[0].dtype
+    with torch.inference_mode(False), torch.no_grad():
+        exported = torch.export.export(whole, tuple(tensor.clone() for tensor in inputs), strict=False)
+        converted = openvino.convert_model(exported)
+    # numpy has no bf16, so the model's ends are fp32.
+    ends = openvino.preprocess.PrePostProcessor(converted)
+    for index in range(len(inputs)):
+        ends.input(index).tensor().set_element_type(openvino.Type.f32)
+    ends.output(0).tensor().set_element_type(openvino.Type.f32)
+    model = ends.build()
+    model.reshape({index: list(tensor.shape) for index, tensor in enumerate(inputs)})
+    hints = {"INFERENCE_PRECISION_HINT": _OPENVINO_TYPES[dtype], "PERFORMANCE_HINT": "LATENCY"}
+    compiled = openvino.Core().compile_model(model, "CPU", hints)
+    return lambda tensors: torch.from_numpy(compiled([tensor.float().numpy() for tensor in tensors])[0]).to(dtype)
+
+
+class OpenVINO(_ModelNode):
+    """The whole model with its weights baked in, converted once for each size."""
+
+    def patch(self, model: Any) -> tuple[Any]:
+        network, programs = model.model.diffusion_model, {}
+
+        def forward(x: torch.Tensor, timestep: torch.Tensor, **keywords: Any) -> torch.Tensor:
+            names = [name for name, value in keywords.items() if torch.is_tensor(value)]
+            inputs = [x, timestep, *(keywords.pop(name) for name in names)]
+            if x.shape not in programs:
+                programs[x.shape] = _convert(_WholeModel(network, names, keywords), inputs)
+            return programs[x.shape](inputs)
+
+        patched = model.clone()
+        patched.add_object_patch("diffusion_model.forward", forward)
+        return (patched,)
+
+
+def _attention_flops(q: torch.Size, k: torch.Size, v: torch.Size, *_: object, **__: object) -> int:
+    return 2 * math.prod(q[:-1]) * k[-2] * (q[-1] + v[-1])
+
+
+class CountFlops(_ModelNode):
+    def patch(self, model: Any) -> tuple[Any]:
+        def count(executor: Any, *args: Any, **kwargs: Any) -> Any:
+            # torch has no formula for its CPU attention.
+            formulas = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
+            with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+                result = executor(*args, **kwargs)
+            _flops.append(counter.get_total_flops())
+            return result
+
+        patched = model.clone()
+        patched.add_wrapper_with_key(WrappersMP.APPLY_MODEL, "flops", count)
+        return (patched,)
+
+
+def _matmul_peak(dtype: torch.dtype) -> float:
+    """The best FLOP/s that torch's libraries reach on one large square product."""
+    device = get_torch_device()
+    size = _PEAK_SIZES.get(device.type, 4096)
+    a, b, out = (torch.randn(size, size, device=device).to(dtype) for _ in range(3))
+    ways = [lambda: torch.mm(a, b, out=out)]
+    if device.type == "cpu":
+        ways.append(lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""))
+    best = math.inf
+    for way in ways * 6:
+        started = time.perf_counter()
+        way()[0, 0].item()
+        best = min(best, time.perf_counter() - started)
+    return 2 * size**3 / best
+
+
+@PromptServer.instance.routes.get("/benchmark/work/{dtype}")
+async def _work(request: web.Request) -> web.Response:
+    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[request.match_info["dtype"]]
+    return web.json_response({"flops": sum(_flops), "peak": _matmul_peak(dtype)})
+
+
+NODE_CLASS_MAPPINGS = {"BenchmarkOpenVINO": OpenVINO, "BenchmarkCountFlops": CountFlops}

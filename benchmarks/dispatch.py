@@ -1,0 +1,90 @@
+"""Times all that Kiln does around an artifact in one region call: checks, guards and weight gathering.
+
+Real blocks get real artifacts, whose programs then only hand back their last result. That is the host's share of a
+call on a GPU, where kernels run on by themselves. Prints microseconds by block, as JSON.
+"""
+
+import importlib
+import json
+import runpy
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
+
+from locations import PACK_ROOT, comfyui_path
+
+_CALLS = 3000
+
+
+def _blocks() -> dict[str, tuple[Any, tuple[Any, ...], dict[str, Any]]]:
+    """Narrow, since their width makes no difference to the checks, and Flux's results are copied back."""
+    from comfy.ldm.flux.layers import DoubleStreamBlock, SingleStreamBlock
+    from comfy.ldm.modules.attention import BasicTransformerBlock
+    from comfy.ldm.modules.diffusionmodules.openaimodel import ResBlock
+    from comfy.ops import disable_weight_init as ops
+
+    options = {"transformer_options": {"block": ("input", 1), "block_index": 0, "cond_or_uncond": [1, 0]}}
+    tokens, vector = torch.randn(1, 8, 128), torch.randn(1, 128)
+    flux = {"vec": vector, **options}
+    return {
+        "ResBlock": (ResBlock(128, 128, 0.0, operations=ops), (torch.randn(1, 128, 4, 4), vector), {}),
+        "BasicTransformerBlock": (
+            BasicTransformerBlock(128, 2, 64, context_dim=128, operations=ops),
+            (tokens,),
+            {"context": tokens.clone(), **options},
+        ),
+        "SingleStreamBlock": (
+            SingleStreamBlock(128, 2, operations=ops),
+            (tokens.clone(),),
+            {"pe": torch.randn(1, 1, 8, 32, 2, 2), **flux},
+        ),
+        "DoubleStreamBlock": (
+            DoubleStreamBlock(128, 2, 4.0, qkv_bias=True, operations=ops),
+            (),
+            {"img": tokens.clone(), "txt": tokens.clone(), "pe": torch.randn(1, 1, 16, 32, 2, 2), **flux},
+        ),
+    }
+
+
+def _microseconds(engine: Any, block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
+    choices = importlib.import_module("comfyui_kiln.runtime.choices").Choices("inductor", "wait", "error")
+    for weight in block.parameters():
+        weight.normal_(std=0.02)
+    run = importlib.import_module("comfyui_kiln.runtime.run").Run(engine, choices, torch.nn.ModuleList([block.eval()]))
+    seconds: list[float] = []
+
+    def step() -> None:
+        block(*args, **kwargs)
+        (artifact,) = {route.artifact for route in run.step.compiled}
+        program, outputs = artifact.program, []
+        artifact.program = lambda inputs: outputs or outputs.extend(program(inputs)) or outputs
+        for _ in range(_CALLS):
+            started = time.perf_counter()
+            block.forward(*args, **kwargs)
+            seconds.append(time.perf_counter() - started)
+
+    run.run_step(step)
+    run.finish()
+    return statistics.median(seconds) * 1e6
+
+
+def main() -> None:
+    sys.path.insert(0, str(comfyui_path()))
+    runpy.run_path(str(PACK_ROOT / "__main__.py"))["_import_pack"]()
+    from comfy.cli_args import args
+
+    args.cpu = True
+    with tempfile.TemporaryDirectory(prefix="kiln-dispatch-") as home, torch.inference_mode():
+        engine = importlib.import_module("comfyui_kiln.runtime.engine").Engine(Path(home))
+        print(json.dumps({name: _microseconds(engine, *call) for name, call in _blocks().items()}))
+
+
+if __name__ == "__main__":
+    main()
