@@ -2,11 +2,21 @@
 
 import { button, element, row, setText } from "../dom.js";
 
+const OUTCOME_SHOWN_MS = 15_000;
+
 export function createSection(title) {
   const heading = row(element("h3", {}, title));
   const summary = element("p", { className: "kiln-muted" });
-  const outcome = element("p", { className: "kiln-outcome", role: "status" });
+  const outcome = element("p", { role: "status" });
   const list = element("ul");
+  let outcomeTimer;
+
+  function tell(sentence, isRefusal) {
+    setText(outcome, sentence);
+    outcome.classList.toggle("kiln-failed", isRefusal);
+    clearTimeout(outcomeTimer);
+    outcomeTimer = setTimeout(() => setText(outcome, ""), OUTCOME_SHOWN_MS);
+  }
 
   /** `work` may return a sentence for the user. */
   function action(label, work) {
@@ -15,11 +25,9 @@ export function createSection(title) {
       if (isWorking) return;
       isWorking = true;
       try {
-        setText(outcome, (await work()) ?? "");
-        outcome.classList.remove("kiln-failed");
+        tell((await work()) ?? "", false);
       } catch (error) {
-        setText(outcome, error.message);
-        outcome.classList.add("kiln-failed");
+        tell(error.message, true);
       } finally {
         isWorking = false;
       }
