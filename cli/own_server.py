@@ -9,6 +9,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from http import HTTPStatus
 from typing import Any, NamedTuple
 
 from ..runtime.failure import KilnError
@@ -19,6 +20,7 @@ from .workflow_file import Graph
 
 _HOST = "127.0.0.1"
 _POLL_S = 0.25
+_HEARTBEAT_S = 30
 _REQUEST_TIMEOUT_S = 300
 _LOG_LINES = 15
 # A proxy from the environment could not reach it.
@@ -33,7 +35,7 @@ class PromptError(NamedTuple):
 class OwnServer:
     def __init__(self, child: Child, port: int, say: Callable[[str], None]) -> None:
         self._child, self._url, self._say = child, f"http://{_HOST}:{port}", say
-        self._reported: set[str] = set()
+        self._reported: set[tuple[str, int | None]] = set()
 
     def wait_until_ready(self) -> None:
         while True:
@@ -41,18 +43,19 @@ class OwnServer:
                 self._request("/kiln/status")
                 return
             except urllib.error.HTTPError as error:
-                raise CommandError(
-                    "Kiln is not installed in this ComfyUI. Run `kiln install` with its folder."
-                ) from error
+                if error.code != HTTPStatus.NOT_FOUND:
+                    raise CommandError(f"Kiln does not start in this ComfyUI:\n{self._log_tail()}", FAILED) from error
+                raise CommandError("This ComfyUI has not loaded Kiln. Run `kiln install` with its folder.") from error
             except OSError:
-                time.sleep(_POLL_S)
+                continue
 
     def status(self) -> dict[str, Any]:
-        """Kiln's status. Jobs that have ended since the last call are printed."""
+        """Kiln's status. Jobs that have ended since the last call are printed, and long ones now and then."""
         status: dict[str, Any] = self._request("/kiln/status")
         for job in status["jobs"]:
-            if job["state"] in ("done", "failed") and job["id"] not in self._reported:
-                self._reported.add(job["id"])
+            beat = int(job["elapsed_s"] // _HEARTBEAT_S) if job["state"] == "running" else None
+            if (beat or job["state"] in ("done", "failed")) and (job["id"], beat) not in self._reported:
+                self._reported.add((job["id"], beat))
                 self._say(f"  {job['region']}, {job['backend']} ({job['recipe'] or job['stage']}): {_outcome(job)}")
         return status
 
@@ -77,17 +80,27 @@ class OwnServer:
         return None
 
     def _request(self, path: str, body: object = None) -> Any:
-        if not self._child.alive:
-            tail = "\n".join(self._child.log_text().splitlines()[-_LOG_LINES:])
-            raise CommandError(f"ComfyUI stopped. Its own flags go after --. Its last words:\n{tail}", FAILED)
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(self._url + path, data, {"Content-Type": "application/json"})
-        with _http.open(request, timeout=_REQUEST_TIMEOUT_S) as response:
-            return json.load(response)
+        try:
+            with _http.open(request, timeout=_REQUEST_TIMEOUT_S) as response:
+                return json.load(response)
+        except OSError as error:
+            # A dying server closes its port a moment before it is seen to be gone.
+            time.sleep(_POLL_S)
+            if self._child.alive:
+                raise
+            message = f"ComfyUI stopped. Its own flags, such as --cpu, go after --. Its log ends:\n{self._log_tail()}"
+            raise CommandError(message, FAILED) from error
+
+    def _log_tail(self) -> str:
+        return "\n".join(self._child.log_text().splitlines()[-_LOG_LINES:])
 
 
 def _outcome(job: dict[str, Any]) -> str:
     """Without the failure's advice, since the next recipe may well succeed."""
+    if job["state"] == "running":
+        return f"still at {job['pass'] or job['stage']} after {job['elapsed_s']:.0f} s"
     if (failure := job["failure"]) is None:
         return f"done in {job['elapsed_s']:.0f} s"
     reproducer = f"\n    Reproducer: {failure['reproducer']}" if failure["reproducer"] else ""

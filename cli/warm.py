@@ -4,7 +4,8 @@ import argparse
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from .context import FAILED, SUCCESS, Context, add_common_arguments, counted
+from ..store import Store
+from .context import FAILED, SUCCESS, CommandError, Context, add_common_arguments, counted
 from .numbers import at_least
 from .own_server import own_server
 from .workflow_file import Graph, parse_size, read_workflow, variant, with_widgets
@@ -44,6 +45,10 @@ def render_all(
     variants = {size: variant(graph, size, options.steps) for size in options.size or [None]}
     errors = []
     with own_server(context, flags, environment) as server:
+        cache = server.status()["settings"]["cache_dir"]["value"]
+        # The server would build into a spare folder, which no other server reads.
+        if builds and not Store(Path(cache), 0).writable():
+            raise CommandError(f"The cache {cache} cannot be written.", FAILED)
         for size, changed in variants.items():
             context.say(f"Rendering at {size[0]}x{size[1]}" if size else "Rendering")
             if error := server.render(changed):
@@ -54,7 +59,7 @@ def render_all(
         status = server.status()
     if not errors and not any(status["calls"].values()):
         errors.append("No model ran through a Kiln node. Connect one between the loader and the sampler.")
-    built, misses, cache = status["compiles"], status["misses"], status["settings"]["cache_dir"]["value"]
+    built, misses = status["compiles"], status["misses"]
     problems = [*dict.fromkeys(errors), *(f"Missing: {miss}" for miss in misses)]
     verdict = "lacks some of what the workflow needs" if problems else "is ready for the workflow"
     summary = f"Built {counted(built, 'artifact')}. " * builds + f"The cache {cache} {verdict}."

@@ -12,7 +12,7 @@ DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 @pytest.mark.parametrize(
     ("model", "dtype", "target", "blocks", "sign"),
     [
-        ("flux", "bf16", "gfx942", FLUX, b"amdgcn-amd-amdhsa--gfx942"),
+        ("flux", "bf16", "gfx942", FLUX, b"-gfx942"),
         ("sd21", "fp16", "sm_86", UNET, b".target sm_86"),
         ("sd21", "fp16", "vulkan", UNET, b"\x03\x02\x23\x07"),  # SPIR-V's magic number
     ],

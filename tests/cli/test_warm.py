@@ -78,7 +78,7 @@ def test_a_failure_is_remembered_for_every_region_until_a_retry(tmp_path):
 
 
 @pytest.mark.slow
-def test_what_comfyui_refuses_or_never_runs_is_an_error(tmp_path):
+def test_whatever_would_leave_the_cache_cold_is_an_error(tmp_path):
     install, graph = Install(tmp_path), wan("iree")
     graph["main_sampler"]["inputs"]["model"] = ["loader", 0]
     code, answer, _ = install.render("warm", graph)
@@ -87,6 +87,9 @@ def test_what_comfyui_refuses_or_never_runs_is_an_error(tmp_path):
     graph["loader"]["inputs"]["unet_name"] = "absent.safetensors"
     code, answer, _ = install.render("warm", graph)
     assert code == 2 and "absent.safetensors" in answer["error"]
+
+    code, answer, _ = install.render("warm", graph, env={"KILN_CACHE_DIR": tmp_path / "workflow.json" / "cache"})
+    assert code == 1 and "cannot be written" in answer["error"]
 
     (install.folder / "custom_nodes" / "comfyui-kiln").rename(install.folder / "unlinked")
     code, answer, _ = install.render("warm", graph)
