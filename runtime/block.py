@@ -1,6 +1,8 @@
 """Describes a module without its weights, and notices when the description no longer holds."""
 
 import functools
+import inspect
+import re
 from operator import itemgetter
 from typing import Any
 
@@ -9,13 +11,14 @@ from torch import nn
 
 from ..contract import Uncompilable, digest
 from ..contract.code import is_stock
-from ..contract.values import encode_or_opaque, reference
+from ..contract.values import OPAQUE, encode_or_opaque, reference
 from . import host
 from .capture import layer_kind, may_multiply_its_own_way, weight_names
 from .swap import unswapped
 from .weights import Weights
 
 _TORCH_ATTRIBUTES = frozenset(vars(nn.Module())) - {"training"}
+_NUMBERING = re.compile(r"(layer|block)_(id|idx|index|num)")
 
 
 def is_own_method(module: nn.Module, name: str, value: Any) -> bool:
@@ -26,6 +29,14 @@ def is_own_method(module: nn.Module, name: str, value: Any) -> bool:
 @functools.cache
 def _is_setting(name: str) -> bool:
     return name not in _TORCH_ATTRIBUTES and name != "forward" and not host.is_loader_attribute(name)
+
+
+def _is_unused_number(cls: type, name: str) -> bool:
+    """A block's place in its list would keep equal blocks from sharing an artifact. A trace that needs it declines."""
+    if not _NUMBERING.fullmatch(name):
+        return False
+    methods = inspect.getmembers(cls, inspect.isfunction)
+    return not any(name in method.__code__.co_names for key, method in methods if key != "__init__")
 
 
 class Block:
@@ -107,7 +118,7 @@ class Block:
         return {
             "class": name,
             "attributes": {
-                key: encode_or_opaque(value)
+                key: OPAQUE if _is_unused_number(cls, key) else encode_or_opaque(value)
                 for key, value in settings.items()
                 if key not in loose and not is_own_method(module, key, value)
             },

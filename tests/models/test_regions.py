@@ -1,4 +1,4 @@
-"""Which modules are compiled whole."""
+"""Which modules are compiled whole, and which of them share an artifact."""
 
 import pytest
 from torch import nn
@@ -38,3 +38,18 @@ def test_a_feed_forward_with_its_own_forward_stays_in_its_block(find_regions):
 def test_a_stage_that_takes_more_than_one_input_is_run_by_python(find_regions):
     layer = nn.Linear(256, 256)
     assert find_regions(nn.ModuleList([Block(Stage(layer))])) == [layer]
+
+
+def test_blocks_that_only_note_their_number_are_equal(comfyui):
+    import comfy.ops
+    from comfy.ldm.lumina.model import JointTransformerBlock
+    from comfy.ldm.wan.model import VaceWanAttentionBlock
+
+    from comfyui_kiln.runtime.block import Block as Described
+
+    settings = {"operation_settings": {"operations": comfy.ops.disable_weight_init}}
+    noting = [JointTransformerBlock(number, 64, 2, 2, 16, 2.0, 1e-5, True, **settings) for number in (1, 2)]
+    reading = [VaceWanAttentionBlock("t2v_cross_attn", 64, 64, 2, block_id=number, **settings) for number in (1, 2)]
+    assert [Described(block).obstacle for block in (*noting, *reading)] == [None] * 4
+    assert len({Described(block).digest for block in noting}) == 1
+    assert len({Described(block).digest for block in reading}) == 2
