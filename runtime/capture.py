@@ -46,8 +46,8 @@ def layer_kind(module: nn.Module) -> str | None:
 def may_multiply_its_own_way(layer: nn.Module, kind: str) -> bool:
     """As ComfyUI's fast fp8 layer does. It hides its errors, so a trace could quietly take another way than eager."""
     cls, plain = type(layer), host.plain_layer_class(kind)
-    cast_forward = getattr(cls, "forward_comfy_cast_weights", None)
-    return cls.__module__ == plain.__module__ and cast_forward is not plain.forward_comfy_cast_weights
+    own, usual = (getattr(owner, "forward_comfy_cast_weights", None) for owner in (cls, plain))
+    return cls.__module__ == plain.__module__ and own is not usual
 
 
 class _Capture(TorchFunctionMode):

@@ -1,10 +1,9 @@
 """Finds a model's heavy blocks from the shape of its module tree alone."""
 
+import inspect
 from collections.abc import Iterator
 
 from torch import nn
-
-from .call import parameter_names
 
 LEAST_WEIGHTS = 1 << 16
 """Below this many weights, a call is too short to gain anything."""
@@ -13,7 +12,7 @@ LEAST_WEIGHTS = 1 << 16
 def _is_stack(module: nn.Module) -> bool:
     """A list of blocks. ControlNets and patches act between its members, so Python must keep running it."""
     # One that hands further arguments to its members, as a UNet's stages do.
-    if isinstance(module, nn.Sequential) and len(parameter_names(type(module))) > 1:
+    if isinstance(module, nn.Sequential) and len(inspect.signature(type(module).forward).parameters) > 2:
         return True
     members = list(module.children())
     is_list = isinstance(module, (nn.Sequential, nn.ModuleList))

@@ -91,7 +91,7 @@ class StandIns:
             skip_output_reshape: bool = False,
             transformer_options: dict[str, Any] | None = None,
             **extra: Any,
-        ) -> torch.Tensor:
+        ) -> Any:
             if unknown := [name for name, value in extra.items() if name not in _ATTENTION_KEYWORDS and value]:
                 raise Uncompilable(f"its attention takes {unknown[0]}, which Kiln does not know")
             if not isinstance(q, torch.Tensor):
@@ -103,12 +103,10 @@ class StandIns:
                 # Some blocks leave their heads split.
                 q, k, v = (tensor.flatten(2) for tensor in (q, k, v))
             upcast = attn_precision == torch.float32
-            result: torch.Tensor
             if self._attention_op_is_opaque:
                 layout = (skip_reshape, skip_output_reshape)
                 switches = (extra.get("low_precision_attention", True), transformer_options is not None)
-                result = opaque_attention(q, k, v, heads, mask, extra.get("scale"), upcast, *layout, *switches)
-                return result
+                return opaque_attention(q, k, v, heads, mask, extra.get("scale"), upcast, *layout, *switches)
             if not skip_reshape:
                 q, k, v = (tensor.unflatten(-1, (heads, -1)).transpose(1, 2) for tensor in (q, k, v))
             result = attention(q, k, v, mask, extra.get("scale"), upcast)

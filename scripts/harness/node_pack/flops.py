@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from aiohttp import web
 from comfy_execution.utils import get_executing_context
-from server import PromptServer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry, sdpa_flop_count
+
+from server import PromptServer
 
 # Prompt id, then sampler node id, then one count for each call of the model.
 _flops: defaultdict[str, defaultdict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -20,9 +21,7 @@ _flops: defaultdict[str, defaultdict[str, list[int]]] = defaultdict(lambda: defa
 class _Counter(TorchDispatchMode):
     """torch's FlopCounterMode hooks every module, which makes Kiln stand aside."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.flops = 0
+    flops = 0
 
     def __torch_dispatch__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -68,7 +67,7 @@ class CountFlops:
 
 
 def _apply_counting(apply_model: Any, call: dict[str, Any]) -> Any:
-    with _Counter() as counter:
+    with _Counter() as counter:  # type: ignore[no-untyped-call]
         result = apply_model(call["input"], call["timestep"], **call["c"])
     context = get_executing_context()
     _flops[context.prompt_id][context.node_id].append(counter.flops)

@@ -5,6 +5,7 @@ import importlib
 import sys
 
 from aiohttp import web
+
 from server import PromptServer
 
 _holds = contextlib.ExitStack()
