@@ -35,7 +35,8 @@ def _suits_int8(node: Node) -> bool:
     source, weight = map(_value, node.args[:2])
     rows = source.numel() // weight.shape[1]
     example_rows = rows.node.hint if isinstance(rows, torch.SymInt) else rows
-    return bool(example_rows >= _INT8_LEAST_ROWS and not any(size % _INT8_MULTIPLE for size in weight.shape))
+    has_many_rows = isinstance(example_rows, int) and example_rows >= _INT8_LEAST_ROWS
+    return has_many_rows and not any(size % _INT8_MULTIPLE for size in weight.shape)
 
 
 def _compute_in(node: Node, dtype: torch.dtype) -> None:

@@ -17,9 +17,15 @@ from .flags import REWRITES
 from .pool import POOL
 from .wrapper_load import load_wrapper
 
+# Under `deterministic` only pointwise kernels are timed. The max_autotune flags would change reductions untimed.
+_GPU_TUNING = (
+    "triton.autotune_at_compile_time=true",  # otherwise Inductor would wait for the first call, in the server
+    "coordinate_descent_tuning=true",
+)
+
 _RECIPES = {
     "cpu": (Recipe("wrapper", tuple(f"rewrite.{name}=true" for name in REWRITES)), Recipe("aoti")),
-    "cuda": (Recipe("wrapper"), Recipe("aoti")),
+    "cuda": (Recipe("wrapper", tuning=_GPU_TUNING), Recipe("aoti", tuning=_GPU_TUNING)),
 }
 
 

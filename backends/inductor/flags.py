@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-REWRITES = ("linear", "int8_linear", "convolution", "attention", "gelu")
+REWRITES = ("linear", "int8_linear", "convolution", "attention", "gelu", "widen")
 
 _REWRITE_DEFAULTS = {f"rewrite.{name}": False for name in REWRITES}
 _WORDS = {"true": True, "false": False, "none": None}

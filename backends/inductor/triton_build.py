@@ -12,11 +12,10 @@ from torch._inductor.runtime.triton_heuristics import GridExpr
 def compile_triton(name: str, source: str, folder: Path) -> tuple[dict[str, Any], str]:
     """Writes the binary. Returns its entry in the handle, and the source of a function `name` that launches it."""
     autotuner = getattr(PyCodeCache.load(source), name)
-    if not autotuner.compile_results:
-        autotuner.configs = autotuner.configs[:1]  # the choice of Inductor's heuristics; timing others would vary bits
-        with config.patch(use_static_triton_launcher=True, strict_static_triton_launcher=True):
-            autotuner.precompile(warm_cache_only=True)
-    compiled = autotuner.compile_results[0]
+    # If Inductor has timed this kernel, the winner is its only launcher. Otherwise its heuristics' choice comes first.
+    chosen = autotuner.launchers[0].config if autotuner.launchers else autotuner.configs[0]
+    with config.patch(use_static_triton_launcher=True, strict_static_triton_launcher=True):
+        compiled = autotuner._precompile_config(chosen)
     # A kernel's name can be longer than Windows allows in a path.
     file = f"kernel_{name.rpartition('_')[2]}.{'hsaco' if torch.version.hip else 'cubin'}"
     (folder / file).write_bytes(compiled.kernel.cubin_raw)

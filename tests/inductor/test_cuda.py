@@ -11,9 +11,11 @@ import torch
 from torch._dynamo.device_interface import CudaInterface
 from torch._inductor import cpp_builder
 from torch._inductor.runtime import triton_helpers
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._inductor.select_algorithm import AlgorithmSelectorCache
 from torch._subclasses import FakeTensorMode
 
-from inductor.programs import BACKEND, BLOCK_DYNAMIC, block, block_inputs, build, export, shape_env
+from inductor.programs import BACKEND, BLOCK_DYNAMIC, CPU, block, block_inputs, build, export, shape_env
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="this torch has no CUDA support")
@@ -101,6 +103,40 @@ def test_kernels_become_cubins_that_the_wrapper_launches(launcher, tmp_path, mon
     assert [result.shape for result in run(list(large))] == [result.shape for result in block(*large)]
     assert set(small) == {binary["name"] for binary in handle["binaries"]}
     assert sum(launcher.blocks.values()) > sum(small.values()) > 0
+
+
+def test_high_effort_ships_the_pointwise_kernel_that_was_timed_fastest(launcher, tmp_path, monkeypatch):
+    """The timings are pretended too."""
+    fastest, timed = 256, set()
+
+    def time_kernel(autotuner, candidate, *_, **__):
+        timed.add(autotuner.heuristic_type.name)
+        return 1.0 + abs(candidate.config.kwargs["XBLOCK"] - fastest)
+
+    def block_sizes(flags):
+        (folder := tmp_path / str(len(flags))).mkdir()
+        build(export(lambda x, y: [x.sin(), y.sum(1)], inputs), inputs, "wrapper", folder, flags)
+        source = (folder / "wrapper.py").read_text()
+        return re.findall(r"def triton_poi.*\n.*-\(?(\d+)", source), re.findall(r"def triton_red.*\n.*", source)
+
+    with FakeTensorMode():
+        inputs = [torch.empty(1 << 20, device=CUDA), torch.empty(4096, 4096, device=CUDA)]
+    run_on_host_memory(monkeypatch)
+    monkeypatch.setattr(CachingAutotuner, "bench", time_kernel)
+    monkeypatch.setattr(CudaInterface, "exchange_device", lambda _: 0)
+    monkeypatch.setattr(CudaInterface, "maybe_exchange_device", lambda _: 0)
+    monkeypatch.setattr(AlgorithmSelectorCache, "generate_example_value", lambda size, *_: torch.empty(size))
+    plain = block_sizes(())
+    assert not timed
+    tuned = block_sizes(BACKEND.recipes(CUDA)[0].tuning)
+    assert timed == {"POINTWISE"}
+    assert plain[0] != tuned[0] == [str(fastest)]
+    assert plain[1] == tuned[1] != []
+
+
+def test_only_a_gpu_has_tuning_flags():
+    assert all(recipe.tuning for recipe in BACKEND.recipes(CUDA))
+    assert not any(recipe.tuning for recipe in BACKEND.recipes(CPU))
 
 
 def test_the_key_names_the_card_and_its_index(launcher):

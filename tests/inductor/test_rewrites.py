@@ -98,3 +98,20 @@ def test_gelu_without_tanh(dtype, tolerance):
     module, _ = rewritten(lambda x: functional.gelu(x, approximate="tanh"), [values])
     assert "aten.gelu" not in module.code
     assert error(module(values)[0], functional.gelu(values, approximate="tanh")) < tolerance
+
+
+def test_fp16_that_no_kernel_takes_is_computed_in_fp32():
+    inputs = [torch.randn(1, 4, 5, 6, 7), weight(6, 4, 3, 3, 3)]
+    module, _ = rewritten(functional.conv3d, inputs, precision="fp16")
+    rounded = functional.conv3d(*(tensor.half().float() for tensor in inputs)).half().float()
+    (convolution,) = module.graph.find_nodes(op="call_function", target=torch.ops.aten.conv3d.default)
+    assert [operand.args[1] for operand in convolution.all_input_nodes] == [torch.float32] * 2
+    assert torch.equal(module(*inputs)[0], rounded)
+
+
+def test_a_cast_that_loses_bits_before_a_lowered_precision_stays():
+    def rounded_first(rows, matrix):
+        return functional.linear(rows, matrix.to(torch.float8_e5m2).float())
+
+    _, (node,) = rewritten(rounded_first, [torch.randn(8, 8), weight(8, 8)], precision="bf16")
+    assert node.args[1].op != "placeholder"

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
 
 from ...attention import attention, broadcastable_mask
 from ...int8 import int8_linear
@@ -130,12 +131,27 @@ def _gelu(node: Node, processor: Processor) -> Node | None:
     return call(aten.to.dtype, (call(aten.mul.Tensor, (x, call(aten.sigmoid.default, (twice_u,)))), _value(node).dtype))
 
 
-_REWRITES: dict[str, tuple[torch._ops.OpOverload, Callable[[Node, Processor], Node | None]]] = {
-    "linear": (aten.linear.default, _linear),
-    "int8_linear": (int8_linear, _int8_linear),
-    "convolution": (aten.conv2d.default, _convolution),
-    "attention": (attention, _attention),
-    "gelu": (aten.gelu.default, _gelu),
+def _widen(node: Node, processor: Processor) -> Node | None:
+    """For what the other rewrites have left: torch's fp16 kernels take several times as long as its fp32 ones."""
+    if _value(node).dtype != torch.float16:
+        return None
+    call = node.graph.call_function
+
+    def widened(operand: Node) -> Node:
+        is_half = getattr(operand.meta["val"], "dtype", None) == torch.float16
+        return call(aten.to.dtype, (operand, torch.float32)) if is_half else operand
+
+    assert callable(node.target)
+    return call(aten.to.dtype, (call(node.target, *map_arg((node.args, node.kwargs), widened)), torch.float16))
+
+
+_REWRITES: dict[str, tuple[Collection[torch._ops.OpOverload], Callable[[Node, Processor], Node | None]]] = {
+    "linear": ([aten.linear.default], _linear),
+    "int8_linear": ([int8_linear], _int8_linear),
+    "convolution": ([aten.conv2d.default], _convolution),
+    "attention": ([attention], _attention),
+    "gelu": ([aten.gelu.default], _gelu),
+    "widen": ([aten.linear.default, aten.conv1d.default, aten.conv2d.default, aten.conv3d.default, attention], _widen),
 }
 
 _READERS = (aten.linear.default, int8_linear, aten.conv2d.default, aten._to_copy.default)
@@ -144,8 +160,8 @@ _READERS = (aten.linear.default, int8_linear, aten.conv2d.default, aten._to_copy
 def rewrite(module: GraphModule, names: Collection[str], processor: Processor) -> bool:
     """Changes `module` in place, and tells whether it now calls any of Kiln's kernels."""
     for name in names if processor.is_x86 else ():
-        target, replace = _REWRITES[name]
-        for node in module.graph.find_nodes(op="call_function", target=target):
+        targets, replace = _REWRITES[name]
+        for node in [node for node in module.graph.nodes if node.target in targets]:
             with module.graph.inserting_before(node):
                 replacement = replace(node, processor) if _suits(_value(node).dtype, processor) else None
             if replacement is not None:
