@@ -7,7 +7,7 @@ import pytest
 
 from support.injection import Faults
 from support.servers import start_server
-from support.twins import open_jobs, wait_for
+from support.twins import settle, wait_for
 
 # As a bad setting, it reaches the panel and the report.
 MARKUP = "<img src=x>"
@@ -61,8 +61,6 @@ def editor(shared_editor, server, faults):
     faults.set("")
     server.interrupt()
     wait_for(lambda: not server.get("/queue")["queue_running"])
-    for job in open_jobs(server):
-        server.post(f"/kiln/jobs/{job['id']}/cancel")
-    wait_for(lambda: not open_jobs(server))
+    settle(server)
     server.post("/kiln/retry")
     assert not shared_editor.take_errors()

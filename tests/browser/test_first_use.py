@@ -7,7 +7,7 @@ import pytest
 
 from harness import ServerError
 from support.servers import start_server
-from support.twins import open_jobs, settle
+from support.twins import settle
 from workflows.examples import seeded
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -60,11 +60,10 @@ def test_an_example_is_built_in_the_background_and_its_cache_can_be_cleared(edit
     expect(cache.get_by_role("status")).to_have_text(f"Removed {entries} entries.")
     expect(cache).to_contain_text("0 entries, 0 B")
 
+    compiles = server.status()["compiles"]
     editor.history(editor.run())
-    expect(jobs.locator("[data-state=running]")).to_be_visible()
-    for job in reversed(open_jobs(server)):
-        server.post(f"/kiln/jobs/{job['id']}/cancel")
     settle(server)
+    assert server.status()["compiles"] > compiles
 
 
 def test_the_doctor_examines_each_backend_and_runs_once_at_a_time(editor, server):
@@ -78,5 +77,3 @@ def test_the_doctor_examines_each_backend_and_runs_once_at_a_time(editor, server
     expect(findings.first).to_contain_text("works")
     expect(doctor.get_by_role("button", name="Check")).to_be_enabled()
     expect(doctor).to_contain_text("torch")
-    findings.last.scroll_into_view_if_needed()
-    photograph(editor, "doctor")

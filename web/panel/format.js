@@ -5,7 +5,7 @@ const UNITS = ["B", "KB", "MB", "GB", "TB"];
 export function bytes(count) {
   const power = Math.min(Math.floor(Math.log2(Math.max(count, 1)) / 10), UNITS.length - 1);
   const amount = count / 1024 ** power;
-  return `${Number(amount.toFixed(amount < 100 ? 1 : 0))} ${UNITS[power]}`;
+  return `${Number(amount.toFixed(amount < 100 ? 1 : 0))}\u00a0${UNITS[power]}`;
 }
 
 export function duration(seconds) {
