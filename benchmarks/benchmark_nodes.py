@@ -10,6 +10,7 @@ from aiohttp import web
 from comfy.model_management import get_torch_device
 from comfy.patcher_extension import WrappersMP
 from server import PromptServer
+from torch._decomp import get_decompositions
 from torch.utils.flop_counter import FlopCounterMode
 
 _OPENVINO_TYPES = {torch.float32: "f32", torch.bfloat16: "bf16"}
@@ -43,8 +44,11 @@ def _convert(whole: _WholeModel, inputs: list[torch.Tensor]) -> Callable[[list[t
     import openvino
 
     dtype = inputs[0].dtype
+    whole.requires_grad_(False)
     with torch.inference_mode(False), torch.no_grad():
         exported = torch.export.export(whole, tuple(tensor.clone() for tensor in inputs), strict=False)
+        # OpenVINO cannot convert this op.
+        exported = exported.run_decompositions(get_decompositions([torch.ops.aten.addcmul]))
         converted = openvino.convert_model(exported)
     # numpy has no bf16, so the model's ends are fp32.
     ends = openvino.preprocess.PrePostProcessor(converted)

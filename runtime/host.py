@@ -98,13 +98,6 @@ def borrow_weights(
     return copies, None
 
 
-def dequantised(layer: torch.nn.Module, weight: torch.Tensor) -> torch.Tensor:
-    """A quantised tensor in full precision, if that is how this layer multiplies by it."""
-    if isinstance(weight, comfy.ops.QuantizedTensor) and getattr(layer, "_full_precision_mm", False):
-        weight = weight.dequantize()
-    return weight
-
-
 def is_capturing(device: torch.device) -> bool:
     """Whether ComfyUI is recording a CUDA graph of its own, which would keep addresses that are not Kiln's to give."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

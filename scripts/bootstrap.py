@@ -18,7 +18,7 @@ from pinned_comfyui import fetch_comfyui
 TORCH = ["torch==2.14.1", "torchvision==0.29.1"]
 # No torchaudio release declares this torch, and ComfyUI only needs the import to succeed.
 TORCHAUDIO = "torchaudio==2.11.1"
-TOOLS = ["pytest==9.2.0", "ruff==0.17.8", "mypy==2.5.0", "types-psutil", "playwright==1.66.1"]
+TOOLS = ["pytest==9.2.0", "pytest-xdist==3.9.0", "ruff==0.17.8", "mypy==2.5.0", "types-psutil", "playwright==1.66.1"]
 COMPILERS = ["iree-base-compiler==3.14.0", "iree-base-runtime==3.14.0"]
 # ComfyUI 0.3.75 imports it without listing it.
 UNDECLARED = ["requests"]

@@ -1,5 +1,6 @@
 """Set up, then check style and types and run the tests: python scripts/test.py [pytest arguments]"""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -34,11 +35,13 @@ def check_types() -> bool:
 
 def main() -> None:
     enter_environment()
+    # Most of the time goes to starting servers and compilers, so two tests with a thread each beat one with two.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
     passed = {
         "ruff check": run_tool("ruff", "check", "."),
         "ruff format": run_tool("ruff", "format", "--check", "."),
         "mypy": check_types(),
-        "pytest": run_tool("pytest", *sys.argv[1:]),
+        "pytest": run_tool("pytest", "--numprocesses=2", "--dist=loadgroup", *sys.argv[1:]),
     }
     if failed := [name for name, ok in passed.items() if not ok]:
         raise SystemExit(f"\nFailed: {', '.join(failed)}")

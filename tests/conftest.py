@@ -11,7 +11,13 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that do not fit the default run")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        # Tests that share a server or a cache run in one process, which then builds each block once.
+        folder = item.path.parent.name
+        is_shared = folder == "models" or (folder == "server" and "cache" in item.fixturenames)
+        item.add_marker(pytest.mark.xdist_group(folder if is_shared else f"{folder}-{item.path.stem}"))
     if not config.getoption("--slow"):
         slow = [item for item in items if item.get_closest_marker("slow")]
         config.hook.pytest_deselected(items=slow)
