@@ -29,7 +29,8 @@ def timings(install):
 
 
 @pytest.mark.skipif(sys.platform == "darwin", reason="a Mac's id does not follow its name")
-@pytest.mark.parametrize("tools", [NO_CXX, pytest.param({}, marks=pytest.mark.slow)], ids=["iree", "all"])
+@pytest.mark.slow
+@pytest.mark.parametrize("tools", [NO_CXX, {}], ids=["iree", "all"])
 def test_a_second_machine_builds_and_times_nothing_after_an_import(tmp_path, tools):
     first, second = Install(tmp_path / "first", tools), Install(tmp_path / "second", {**tools, **OTHER_MACHINE})
     code, answer, progress = first.render("warm", wan("auto"))

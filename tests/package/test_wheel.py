@@ -99,9 +99,8 @@ def test_the_wheel_has_its_extras_and_never_asks_for_torch(wheel):
 @pytest.mark.parametrize("origin", ["wheel", pytest.param("git_url", marks=pytest.mark.slow)])
 def test_an_installed_kiln_links_renders_and_unlinks(request, origin, shipped, tmp_path):
     environment = Environment(tmp_path / "venv")
-    found = request.getfixturevalue(origin)
-    requirement = f"{found}[iree]" if origin == "wheel" else f"comfyui-kiln[iree] @ {found}"
-    environment.run("python", "-m", "pip", "install", *OFFLINE, requirement)
+    extra = "[iree]" if origin == "wheel" else ""
+    environment.run("python", "-m", "pip", "install", *OFFLINE, f"{request.getfixturevalue(origin)}{extra}")
     assert {path.name.partition("-")[0] for path in environment.packages.glob("*.dist-info")} == {"comfyui_kiln"}
     assert files_in(environment.packages / "comfyui_kiln") == shipped
 
