@@ -13,7 +13,7 @@ _aten = torch.ops.aten
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _MATRIX_WORK = {_aten.linear.default, _aten.conv1d.default, _aten.conv2d.default, _aten.conv3d.default, attention}
 _INT8_LEAST_ROWS = 32
-"""With fewer, quantising the weight costs more than it saves. Such layers also steer whole blocks, and need the bits."""
+"""With fewer, quantising the weight costs more than it saves. Such layers also steer whole blocks and need the bits."""
 _INT8_MULTIPLE = 8
 
 

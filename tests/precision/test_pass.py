@@ -1,0 +1,82 @@
+"""What each precision changes in a graph, and that every backend on the CPU builds the result."""
+
+import pytest
+import torch
+from torch.nn import functional
+
+from comfyui_kiln import backends
+from comfyui_kiln.backends.attention import attention
+from comfyui_kiln.backends.int8 import int8_linear
+from comfyui_kiln.worker.precision import lower_precision
+from inductor.programs import BLOCK_DYNAMIC, CPU, block, block_inputs, error, export, shape_env, weight
+
+ERRORS = {"fp16": (5e-5, 2e-3), "bf16": (5e-4, 2e-2), "int8": (1e-3, 4e-2)}
+"""The least and the most that each does to `block`."""
+
+aten = torch.ops.aten
+
+
+def lowered(function, inputs, precision, dynamic=None):
+    program = export(function, inputs, dynamic)
+    lower_precision(program, precision)
+    return program
+
+
+def test_the_models_own_precision_changes_nothing():
+    inputs = block_inputs()
+    assert lowered(block, inputs, "model").graph_module.code == export(block, inputs).graph_module.code
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16", torch.bfloat16), ("fp16", torch.float16)])
+def test_only_matrix_work_is_halved(precision, dtype):
+    graph = lowered(block, block_inputs(stored=torch.float32), precision).graph
+    halved = {node.target for node in graph.nodes if getattr(node.meta.get("val"), "dtype", None) == dtype}
+    assert halved == {aten._to_copy.default, aten.linear.default, aten.conv2d.default, attention}
+
+
+def test_a_boolean_mask_stays_boolean():
+    inputs = [torch.randn(1, 2, 8, 8), torch.rand(8, 8) > 0.5]
+    graph = lowered(lambda x, mask: attention(x, x, x, mask, None, False), inputs, "bf16").graph
+    (node,) = graph.find_nodes(op="call_function", target=attention)
+    assert node.args[3].op == "placeholder"
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs", "is_quantised"),
+    [(32, 16, 8, True), (31, 16, 8, False), (32, 12, 8, False), (32, 16, 12, False)],
+)
+@pytest.mark.parametrize("dynamic", [None, [(0,), ()]], ids=["static", "dynamic"])
+def test_int8_takes_layers_with_many_rows_and_guards_no_size(rows, outputs, inputs, is_quantised, dynamic):
+    program = export(functional.linear, [torch.randn(rows, inputs), weight(outputs, inputs)], dynamic)
+    guards = list(shape_env(program).guards)
+    lower_precision(program, "int8")
+    assert any(node.target is int8_linear for node in program.graph.nodes) == is_quantised
+    assert shape_env(program).guards == guards
+
+
+def test_int8_scales_each_row_on_its_own():
+    rows = torch.randn(40, 64) * torch.logspace(-6, 6, 40)[:, None]
+    matrix = weight(16, 64) * torch.logspace(-3, 3, 16)[:, None]
+    size = rows.norm(dim=1, keepdim=True) * matrix.norm(dim=1)
+    assert error(int8_linear(rows, matrix) / size, functional.linear(rows, matrix) / size) < 2e-2
+
+
+def cases():
+    for name in ("inductor", "iree"):
+        for rung, recipe in enumerate(backends.backend(name).recipes(CPU)):
+            for precision in ERRORS:
+                marks = [pytest.mark.slow] if rung or precision == "fp16" else []
+                yield pytest.param(name, recipe, precision, marks=marks, id=f"{name}-{recipe.name}-{precision}")
+
+
+@pytest.mark.parametrize(("name", "recipe", "precision"), list(cases()))
+def test_backends_build_each_precision(name, recipe, precision, tmp_path, comfyui):
+    backend, inputs = backends.backend(name), block_inputs()
+    if missing := backend.probe(CPU, recipe.name):
+        pytest.skip(f"{name} needs {missing[0].what}")
+    program = lowered(block, inputs, precision, BLOCK_DYNAMIC if recipe.dynamic else None)
+    job = backends.Build(program, inputs, recipe.name, recipe.flags, tmp_path, lambda stage: None)
+    run = backend.load(tmp_path, backends.builder(name)(job), CPU)
+    least, most = ERRORS[precision]
+    for tensors in (inputs, block_inputs(3, 2, 5, 9) if recipe.dynamic else block_inputs()):
+        assert least < error(run(list(tensors))[1], block(*tensors)[1]) < most
