@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from ..store import Entry, Scratch
 from . import quarantine
 from .call import Call
 from .guards import Guards
+
+_LOOKUP_EVERY_S = 600
 
 
 @dataclass
@@ -38,7 +41,14 @@ class Artifact:
         self.label = quarantine.label(entry.id, self.backend, self.region)
         self.program: backends.Program | None = None
         self.verified: dict[Hashable, Verification] = {}
+        self.looked_up_at = time.monotonic()
         self._copy: Scratch | None = None
+
+    @property
+    def is_fresh(self) -> bool:
+        """Loaded, still in the store, and looked up so lately that the store knows it is in use."""
+        is_recent = time.monotonic() - self.looked_up_at < _LOOKUP_EVERY_S
+        return self.program is not None and is_recent and self.entry.path.exists()
 
     def load(self, device: torch.device, temp: Path) -> None:
         """From a private copy: eviction or damage in the cache must never reach code that is mapped."""

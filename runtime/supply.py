@@ -1,5 +1,7 @@
 """What one backend has, or could build, for one region call."""
 
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -72,11 +74,19 @@ class Supply:
         found = Found()
         wants_static = self._shapes_mode != "dynamic" or not any(rung.key != self._static_key for rung in self.rungs())
         for key in [self._static_key] * wants_static + self._dynamic_keys:
-            for entry in self._engine.cache.lookup(key):
+            for entry in self._entries(key):
                 self._seen.add(entry.id)
                 if self._consider(entry, options, found):
                     return found
         return found
+
+    def _entries(self, key: Key) -> Iterator[Entry]:
+        """Loaded code needs no second look at its checksums, which would cost every run a read of every artifact."""
+        held = [artifact for artifact in self._engine.artifacts.values() if artifact.entry.key == key]
+        yield from (artifact.entry for artifact in held if artifact.is_fresh)
+        for artifact in held:
+            artifact.looked_up_at = time.monotonic()
+        yield from self._engine.cache.lookup(key)
 
     def _consider(self, entry: Entry, options: Options, found: Found) -> bool:
         engine = self._engine

@@ -34,9 +34,8 @@ def _value(node: Any) -> Any:
 def _suits_int8(node: Node) -> bool:
     source, weight = map(_value, node.args[:2])
     rows = source.numel() // weight.shape[1]
-    example_rows = rows.node.hint if isinstance(rows, torch.SymInt) else rows
-    has_many_rows = isinstance(example_rows, int) and example_rows >= _INT8_LEAST_ROWS
-    return has_many_rows and not any(size % _INT8_MULTIPLE for size in weight.shape)
+    # With symbolic sizes this becomes a guard, which CUDA needs: its product refuses few rows.
+    return not any(size % _INT8_MULTIPLE for size in weight.shape) and bool(rows >= _INT8_LEAST_ROWS)
 
 
 def _compute_in(node: Node, dtype: torch.dtype) -> None:
