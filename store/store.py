@@ -32,6 +32,7 @@ class Store:
         self._entries = self._home / "entries"
         self._drafts = self._home / "tmp"
         self._locks = Locks(self._home / "locks", claim_timeout_s)
+        self._published: dict[Path, tuple[int, Key]] = {}
 
     def lookup(self, key: Key) -> list[Entry]:
         """The intact variants of a key, newest first. Damaged ones are deleted."""
@@ -73,9 +74,13 @@ class Store:
         discard(self._entries / entry.id)
 
     def keys(self) -> list[Key]:
-        """The keys that have entries, the latest published first. Reads manifests only."""
-        manifests = _newest_first(_read_manifests(self._folders(), heal=False))
-        return list(dict.fromkeys(manifest.entry.key for manifest in manifests))
+        """The keys that have entries, the latest published first. Reads only manifests that it has not seen."""
+        folders, seen = self._folders(), self._published
+        known = {folder: seen[folder] for folder in folders if folder in seen}
+        for manifest in _read_manifests([folder for folder in folders if folder not in known], heal=False):
+            known[manifest.folder] = (manifest.published_ns, manifest.entry.key)
+        self._published = known
+        return list(dict.fromkeys(key for _, key in sorted(known.values(), key=lambda pair: -pair[0])))
 
     def listing(self) -> list[Listed]:
         """Every entry, the latest used first. Reads manifests only, and counts as no use."""

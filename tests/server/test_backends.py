@@ -14,10 +14,11 @@ from support.servers import start_server, warnings
 from support.twins import TOLERANCE, open_jobs, render_twins, settle, twin_workflow
 
 IREE = {"backend": "iree"}
+SLOW = pytest.mark.slow
 AUTO = {"backend": "auto"}
 
 
-@pytest.mark.parametrize("model", ["sd15", "sdxl", "flux", "wan"])
+@pytest.mark.parametrize("model", ["sd15", pytest.param("sdxl", marks=SLOW), pytest.param("flux", marks=SLOW), "wan"])
 def test_iree_is_right_and_follows_a_lora(server, model):
     plain = render_twins(server, model, kiln=IREE, steps=1).assert_right_and_compiled()
     assert "compiled with iree" in plain.report

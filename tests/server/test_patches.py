@@ -52,7 +52,7 @@ def test_a_patch_runs_with_its_current_values_as_often_as_in_eager(server, kiln,
     assert (again.compiles, relative_error(again.latent, plain.latent)) == (0, 0)
 
 
-@pytest.mark.parametrize("kind", ["image_prompt", "attention_function"])
+@pytest.mark.parametrize("kind", ["image_prompt", pytest.param("attention_function", marks=pytest.mark.slow)])
 def test_a_patch_that_is_there_before_the_first_compile(server, cache, tmp_path, kiln, kind):
     render_twins(server, kiln=kiln, after=[patch(kind, 3.0)])
     copy_cache(cache, tmp_path / "cache", without=["BasicTransformerBlock", "CrossAttention"])

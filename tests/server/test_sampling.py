@@ -70,9 +70,12 @@ def test_the_first_picture_does_not_wait_in_background_mode(tmp_path):
         assert "being built in the background" in first.report
         settle(server)
         render_twins(server, kiln={"mode": "background"}).assert_right_and_compiled()
-        assert any(re.search(r"Compiling \d+ of \d+: ResBlock.*\ncompile.*\d+ s.*GB", text) for text in node_texts(server))
+        assert any(
+            re.search(r"Compiling \d+ of \d+: ResBlock.*\ncompile.*\d+ s.*GB", text) for text in node_texts(server)
+        )
 
 
+@pytest.mark.slow
 def test_the_aotinductor_recipe_runs_too(tmp_path):
     with start_server(tmp_path, env={"KILN_RECIPE": '{"inductor": "aoti"}'}) as server:
         twins = render_twins(server).assert_right_and_compiled()

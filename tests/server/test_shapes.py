@@ -17,7 +17,7 @@ def fresh(tmp_path_factory):
     ("model", "tokens", "further"),
     [
         ("sd15-two-levels", 154, [{"size": (136, 200), "tokens": 231}, {"size": (72, 64)}]),
-        ("flux", 48, [{"size": (96, 208), "tokens": 21}, {"size": 64}]),
+        pytest.param("flux", 48, [{"size": (96, 208), "tokens": 21}, {"size": 64}], marks=pytest.mark.slow),
     ],
 )
 def test_after_two_sizes_and_two_prompt_lengths_nothing_compiles(fresh, kiln, model, tokens, further):
@@ -35,6 +35,7 @@ def test_after_two_sizes_and_two_prompt_lengths_nothing_compiles(fresh, kiln, mo
         assert render(**sizes).compiles == 0
 
 
+@pytest.mark.slow
 def test_batches_go_dynamic_and_a_batch_of_one_is_never_given_to_them(fresh, kiln):
     def render(**sizes):
         return render_twins(fresh, kiln=kiln, steps=1, **sizes).assert_right_and_compiled()
@@ -45,6 +46,7 @@ def test_batches_go_dynamic_and_a_batch_of_one_is_never_given_to_them(fresh, kil
     assert render(cfg=1.0).compiles > 0
 
 
+@pytest.mark.slow
 def test_static_builds_for_each_size_and_dynamic_once(warm_cache, tmp_path):
     with start_server(tmp_path, warm_cache) as server:
 
