@@ -1,6 +1,5 @@
 """Runs the doctor for a server: on a thread of its own, and one run at a time."""
 
-import logging
 import threading
 from dataclasses import asdict
 from pathlib import Path
@@ -36,18 +35,9 @@ class Checkup:
     def _run(self, settings: Settings, temp: Path, device: torch.device) -> None:
         try:
             for name in backends.NAMES:
-                self._findings.append(_examine_safely(settings, temp, device, name))
+                self._findings.append(examine(settings, temp, device, name))
         finally:
             self._running.release()
-
-
-def _examine_safely(settings: Settings, temp: Path, device: torch.device, name: str) -> Finding:
-    """A broken installation is what the doctor is there to find, and must not hide the other backends."""
-    try:
-        return examine(settings, temp, device, name)
-    except Exception as error:
-        logging.getLogger("kiln").exception("Kiln: the doctor could not examine %s.", name)
-        return Finding(name, "failed", f"{type(error).__name__}: {error}")
 
 
 checkup = Checkup()

@@ -26,9 +26,9 @@ class Row:
     """The artifact's id and the seconds that it took to build."""
 
     @classmethod
-    def of(cls, route: Route) -> "Row":
+    def of(cls, route: Route, *, falls_back: bool) -> "Row":
         artifact, checked = route.artifact, route.verification
-        reason = route.reason
+        reason = route.failure.explain(falls_back=falls_back) if route.failure else route.reason
         if artifact is not None and route.eager_calls:
             reason = reason or "a step was redone in eager"
         return cls(
@@ -70,7 +70,8 @@ class RunReport:
 
     @classmethod
     def of(cls, model: str, routes: Iterable[Route], choices: dict[str, tuple[Any, str]]) -> "RunReport":
-        return cls(model, host.prompt_id(), [Row.of(route) for route in routes], choices)
+        falls_back = choices["on_failure"][0] != "error"
+        return cls(model, host.prompt_id(), [Row.of(route, falls_back=falls_back) for route in routes], choices)
 
     def reasons(self) -> set[str]:
         """Other than failures, which have a warning of their own."""
