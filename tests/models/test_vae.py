@@ -32,7 +32,7 @@ def test_pictures_whole_and_then_tiled_with_the_same_artifacts(run_vae, node):
 @pytest.mark.slow
 @pytest.mark.parametrize("node", ["VAEDecode", "VAEEncode"])
 def test_video_whole_longer_and_tiled(run_vae, node):
-    run_vae("wan", node, size=32, frames=17)
-    longer = run_vae("wan", node, size=32, frames=25)
+    run_vae("wan", node, size=32, frames=25)
+    longer = run_vae("wan", node, size=32, frames=33)
     assert longer.compiles == 0, longer.report
     run_vae("wan", f"{node}Tiled", size=32, frames=17, **TILES)
