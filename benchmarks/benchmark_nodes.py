@@ -104,7 +104,7 @@ def _matmul_peak(dtype: torch.dtype) -> float:
     device = get_torch_device()
     size = _PEAK_SIZES.get(device.type, 4096)
     a, b, out = (torch.randn(size, size, device=device).to(dtype) for _ in range(3))
-    ways = [lambda: torch.mm(a, b, out=out)]
+    ways: list[Callable[[], torch.Tensor]] = [lambda: torch.mm(a, b, out=out)]
     if device.type == "cpu":
         ways.append(lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""))
     best = math.inf

@@ -63,8 +63,14 @@ def _microseconds(engine: Any, block: Any, args: tuple[Any, ...], kwargs: dict[s
     def step() -> None:
         block(*args, **kwargs)
         (artifact,) = {route.artifact for route in run.step.compiled}
-        program, outputs = artifact.program, []
-        artifact.program = lambda inputs: outputs or outputs.extend(program(inputs)) or outputs
+        program = artifact.program
+
+        def run_once(inputs: list[torch.Tensor]) -> Any:
+            outputs = program(inputs)
+            artifact.program = lambda _: outputs
+            return outputs
+
+        artifact.program = run_once
         for _ in range(_CALLS):
             started = time.perf_counter()
             block.forward(*args, **kwargs)

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 import comfy.model_management
 from aiohttp import web
-
 from server import PromptServer
 
 if TYPE_CHECKING:

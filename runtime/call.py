@@ -48,7 +48,8 @@ class Call:
                 raise Uncompilable(f"it is given a {type(tensor).__name__}")
             if tensor.device != self.device or not tensor.numel():
                 raise Uncompilable("one of its inputs is empty or on another device")
-        self.opaque_attention = host.attention_is_special(self.options)
+        has_bool_mask = any(dtype == torch.bool for _, dtype in self.layout)
+        self.opaque_attention = host.attention_is_special(self.options, has_bool_mask)
 
     @property
     def shapes(self) -> list[list[int]]:

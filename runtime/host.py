@@ -58,7 +58,7 @@ def attention_function() -> Any:
     return comfy_attention.optimized_attention
 
 
-def attention_is_special(options: dict[str, Any] | None, has_bool_mask: bool = False) -> bool:
+def attention_is_special(options: dict[str, Any] | None, has_bool_mask: bool) -> bool:
     """Whether the user's attention does more than exact attention does, as SageAttention and overrides may."""
     if options is not None and OVERRIDE in options:
         return True

@@ -23,6 +23,11 @@ def _is_callable(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
+def _is_torch_compiled(module: nn.Module) -> bool:
+    """By another node. Dynamo would trace into Kiln's dispatch, and compile again for every step."""
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
 def _is_heavy(module: nn.Module) -> bool:
     if isinstance(module, nn.Embedding):
         return False
@@ -36,7 +41,13 @@ def find_regions(model: nn.Module) -> list[nn.Module]:
 
 def _regions_below(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
-        if not _is_callable(child) or any(map(_is_stack, child.modules())):
+        if _is_torch_compiled(child):
+            continue
+        if (
+            not _is_callable(child)
+            or any(map(_is_torch_compiled, child.modules()))
+            or any(map(_is_stack, child.modules()))
+        ):
             yield from _regions_below(child)
         elif _is_heavy(child):
             yield child

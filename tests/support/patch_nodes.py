@@ -11,7 +11,6 @@ import torch
 from aiohttp import web
 from comfy.patcher_extension import WrappersMP
 from comfy_execution.utils import get_executing_context
-
 from server import PromptServer
 
 _runs = Counter()

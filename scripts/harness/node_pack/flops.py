@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from aiohttp import web
 from comfy_execution.utils import get_executing_context
+from server import PromptServer
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry, sdpa_flop_count
-
-from server import PromptServer
 
 # Prompt id, then sampler node id, then one count for each call of the model.
 _flops: defaultdict[str, defaultdict[str, list[int]]] = defaultdict(lambda: defaultdict(list))

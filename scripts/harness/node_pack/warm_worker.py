@@ -5,7 +5,6 @@ import importlib
 import sys
 
 from aiohttp import web
-
 from server import PromptServer
 
 _holds = contextlib.ExitStack()

@@ -71,11 +71,22 @@ MODELS = {
         Level(1280, (0, 0), (0, 0, 0)),
         middle_depth=1,
     ),
+    # KOALA's three levels, at SDXL's full widths.
+    "sdxl-slice": SeededModel(
+        UNet(
+            (Level(320, (0,), (0, 0)), Level(640, (2,), (2, 2)), Level(1280, (5,), (5, 5))),
+            0,
+            context_width=2048,
+            label_width=2816,
+            linear_projections=True,
+        ),
+        pooled_width=1280,
+    ),
     "flux-slice": _flux(single_blocks=2, tokens=256),
     "flux2-slice": _flux2(heads=48, context_width=15360),
     # Two blocks of the 1.3B model.
     "wan-slice": _wan(heads=12, hidden_width=8960, tokens=512),
 }
 
-# Both are full size.
-VAES = {"sd15": classes.SD_VAE, "wan": classes.WAN_VAE}
+# All are full size.
+VAES = {"sd15": classes.SD_VAE, "flux": classes.FLUX_VAE, "wan": classes.WAN_VAE}

@@ -1,5 +1,7 @@
 """ComfyUI's classes, with the arguments that its loaders work out from a file of these shapes."""
 
+from dataclasses import replace
+
 from .comfy_class import ComfyClass
 
 _HEAD_WIDTH = 128
@@ -103,6 +105,8 @@ SD_VAE = ComfyClass(
     },
     takes_operations=False,
 )
+
+FLUX_VAE = replace(SD_VAE, arguments={"embed_dim": 16, "ddconfig": {**SD_VAE.arguments["ddconfig"], "z_channels": 16}})
 
 WAN_VAE = ComfyClass(
     "comfy.ldm.wan.vae.WanVAE",
