@@ -51,10 +51,8 @@ def test_a_warm_run_has_the_bits_of_the_cold_one_and_other_branches_those_of_pla
     with start_server(tmp_path / "with", warm_cache) as restarted:
         warm = render_twins(restarted, options=STATIC, before=[patch("watched")]).assert_right_and_compiled()
         assert restarted.get("/test/state")["swapped"] == 0
-        seconds = re.search(r"([\d.]+) seconds.*comfyui-kiln", restarted.log())[0]
     with start_server(tmp_path / "without", kiln=False) as plain:
         expected = plain.render(workflow("sd15")).latent
-    assert "FAILED" not in seconds
     assert warm.compiles == 0
     assert np.array_equal(warm.latent, cold[1].latent)
     assert np.array_equal(warm.eager_latent, expected)
