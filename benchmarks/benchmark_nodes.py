@@ -1,4 +1,4 @@
-"""A node pack for the benchmark's servers: the OpenVINO peer, a FLOP count and the machine's matmul peak."""
+"""A node pack for the benchmark's servers: the OpenVINO peer and the machine's matmul peak."""
 
 import math
 import time
@@ -8,24 +8,11 @@ from typing import Any
 import torch
 from aiohttp import web
 from comfy.model_management import get_torch_device
-from comfy.patcher_extension import WrappersMP
 from server import PromptServer
 from torch._decomp import get_decompositions
-from torch.utils.flop_counter import FlopCounterMode
 
 _OPENVINO_TYPES = {torch.float32: "f32", torch.bfloat16: "bf16"}
 _PEAK_SIZES = {"cpu": 2048, "cuda": 8192}
-_flops: list[int] = []
-
-
-class _ModelNode:
-    CATEGORY = "benchmark"
-    FUNCTION = "patch"
-    RETURN_TYPES = ("MODEL",)
-
-    @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"model": ("MODEL",)}}
 
 
 class _WholeModel(torch.nn.Module):
@@ -62,8 +49,16 @@ def _convert(whole: _WholeModel, inputs: list[torch.Tensor]) -> Callable[[list[t
     return lambda tensors: torch.from_numpy(compiled([tensor.float().numpy() for tensor in tensors])[0]).to(dtype)
 
 
-class OpenVINO(_ModelNode):
+class OpenVINO:
     """The whole model with its weights baked in, converted once for each size."""
+
+    CATEGORY = "benchmark"
+    FUNCTION = "patch"
+    RETURN_TYPES = ("MODEL",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"model": ("MODEL",)}}
 
     def patch(self, model: Any) -> tuple[Any]:
         network, programs = model.model.diffusion_model, {}
@@ -77,25 +72,6 @@ class OpenVINO(_ModelNode):
 
         patched = model.clone()
         patched.add_object_patch("diffusion_model.forward", forward)
-        return (patched,)
-
-
-def _attention_flops(q: torch.Size, k: torch.Size, v: torch.Size, *_: object, **__: object) -> int:
-    return 2 * math.prod(q[:-1]) * k[-2] * (q[-1] + v[-1])
-
-
-class CountFlops(_ModelNode):
-    def patch(self, model: Any) -> tuple[Any]:
-        def count(executor: Any, *args: Any, **kwargs: Any) -> Any:
-            # torch has no formula for its CPU attention.
-            formulas = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
-            with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
-                result = executor(*args, **kwargs)
-            _flops.append(counter.get_total_flops())
-            return result
-
-        patched = model.clone()
-        patched.add_wrapper_with_key(WrappersMP.APPLY_MODEL, "flops", count)
         return (patched,)
 
 
@@ -115,10 +91,10 @@ def _matmul_peak(dtype: torch.dtype) -> float:
     return 2 * size**3 / best
 
 
-@PromptServer.instance.routes.get("/benchmark/work/{dtype}")
-async def _work(request: web.Request) -> web.Response:
+@PromptServer.instance.routes.get("/benchmark/peak/{dtype}")
+async def _peak(request: web.Request) -> web.Response:
     dtype = {"fp32": torch.float32, "bf16": torch.bfloat16}[request.match_info["dtype"]]
-    return web.json_response({"flops": sum(_flops), "peak": _matmul_peak(dtype)})
+    return web.json_response(_matmul_peak(dtype))
 
 
-NODE_CLASS_MAPPINGS = {"BenchmarkOpenVINO": OpenVINO, "BenchmarkCountFlops": CountFlops}
+NODE_CLASS_MAPPINGS = {"BenchmarkOpenVINO": OpenVINO}

@@ -88,7 +88,7 @@ class _Side:
         case, contender, size = self._case, self._contender, self._settings.size
         if case.is_vae:
             return vae_workflow(case.model, "VAEDecode", size=size, kiln=contender.kiln)
-        node = ("BenchmarkCountFlops", {}) if counted else contender.node
+        node = ("HarnessCountFlops", {}) if counted else contender.node
         return workflow(
             case.test_model if self._settings.test_models else case.model,
             size=(size + wider, size),
@@ -164,9 +164,10 @@ def measure(name: str, settings: Settings) -> Measurement:
             for side in sides:
                 side.conclude()
             if not case.is_vae:
-                eager.render(eager.graph(counted=True))
-                work = eager.server.get(f"/benchmark/work/{case.precision}")
-                measurement.flops, measurement.peak_flops_per_s = work["flops"], work["peak"]
+                prompt = eager.server.queue(eager.graph(counted=True))
+                eager.server.wait(prompt).checked()
+                measurement.flops = sum(map(sum, eager.server.get(f"/harness/flops/{prompt}").values()))
+                measurement.peak_flops_per_s = eager.server.get(f"/benchmark/peak/{case.precision}")
         finally:
             for side in sides:
                 side.server.stop()

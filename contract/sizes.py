@@ -35,17 +35,17 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 """By the name of sympy's class."""
 
 
-def _value(tree: Condition, shapes: Shapes) -> Any:
+def evaluate(tree: Condition, shapes: Shapes) -> Any:
     if isinstance(tree, int):
         return tree
     name, *operands = tree
     if name == "size":
         return shapes[operands[0]][operands[1]]
-    return OPERATIONS[name](*(_value(operand, shapes) for operand in operands))
+    return OPERATIONS[name](*(evaluate(operand, shapes) for operand in operands))
 
 
 def sizes_fit(conditions: Sequence[Condition], shapes: Shapes) -> bool:
     try:
-        return all(_value(condition, shapes) for condition in conditions)
+        return all(evaluate(condition, shapes) for condition in conditions)
     except ZeroDivisionError:
         return False

@@ -1,7 +1,5 @@
 """The server's half of the Inductor backend. Nothing here imports Inductor or starts a compiler."""
 
-import functools
-import hashlib
 import platform
 import sysconfig
 from collections.abc import Sequence
@@ -11,6 +9,7 @@ import torch
 
 from .. import attention as attention  # artifacts call the op that it registers
 from ..interface import Backend, Handle, Missing, Program, Recipe, UnsupportedError
+from ..source import source_digest
 from . import processor, toolchain
 from .aoti_load import load_aoti
 from .flags import REWRITES
@@ -27,16 +26,6 @@ _RECIPES = {
     "cpu": (Recipe("wrapper", tuple(f"rewrite.{name}=true" for name in REWRITES)), Recipe("aoti")),
     "cuda": (Recipe("wrapper", tuning=_GPU_TUNING), Recipe("aoti", tuning=_GPU_TUNING)),
 }
-
-
-@functools.cache
-def _source_digest() -> str:
-    """Stands in for a version number of the kernels and rewrites, which someone would forget to raise."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*")):
-        if path.suffix in (".py", ".h", ".cpp"):
-            digest.update(path.read_text(encoding="utf-8").encode())
-    return digest.hexdigest()[:16]
 
 
 class InductorBackend:
@@ -56,7 +45,7 @@ class InductorBackend:
     def key_parts(self, device: torch.device, target: str | None = None) -> dict[str, str]:
         cpu = processor.this_processor()
         parts = {
-            "inductor backend": _source_digest(),
+            "inductor backend": source_digest("inductor"),
             "system": " ".join([platform.system(), platform.machine(), *platform.libc_ver()]).strip(),
             "python": sysconfig.get_python_version(),
             # A GPU artifact holds host code too.

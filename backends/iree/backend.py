@@ -1,7 +1,5 @@
 """The server's half of the IREE backend. Only `load` imports IREE, and then only its runtime."""
 
-import functools
-import hashlib
 import importlib.metadata
 import sys
 from collections.abc import Sequence
@@ -10,21 +8,13 @@ from pathlib import Path
 import torch
 
 from ..interface import Backend, Handle, Missing, Program, Recipe
+from ..source import source_digest
 from .recipes import LADDERS
 from .targets import find_target
 from .workspace import WORKSPACE
 
 _PACKAGES = ("iree-base-compiler", "iree-base-runtime")
 _OLDEST_RELEASE = (3, 14)
-
-
-@functools.cache
-def _source_digest() -> str:
-    """Stands in for a version number of the rewrites, which someone would forget to raise."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(path.read_text(encoding="utf-8").encode())
-    return digest.hexdigest()[:16]
 
 
 def _versions() -> dict[str, str]:
@@ -61,7 +51,7 @@ class IreeBackend:
 
     def key_parts(self, device: torch.device, target: str | None = None) -> dict[str, str]:
         return {
-            "iree backend": _source_digest(),
+            "iree backend": source_digest("iree"),
             "iree": self.toolchain(device),
             "target": find_target(device, target).describe(),
         }

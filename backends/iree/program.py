@@ -7,9 +7,9 @@ from typing import Any
 import iree.runtime as runtime
 import torch
 
+from ...contract.sizes import evaluate
 from ..interface import Handle
 from .devices import open_device
-from .shapes import evaluate
 
 _ALIGNMENT = 64
 """Compiled code assumes it of every buffer. torch's allocators give it; views and mapped files may not."""
@@ -28,8 +28,9 @@ class LoadedProgram:
 
     def __call__(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         inputs = [tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor for tensor in inputs]
+        input_shapes = [tensor.shape for tensor in inputs]
         outputs = [
-            torch.empty([evaluate(size, inputs) for size in shape], dtype=dtype, device=self._torch_device)
+            torch.empty([evaluate(size, input_shapes) for size in shape], dtype=dtype, device=self._torch_device)
             for shape, dtype in self._outputs
         ]
         device = self._device

@@ -1,28 +1,14 @@
 """The sizes of a graph's outputs in terms of its inputs' sizes, as JSON, so that torch can allocate the outputs."""
 
-import math
-import operator
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from ...contract.sizes import OPERATIONS
 from ..interface import UnsupportedError
 
 Size = int | list[Any]
 """A number, ["size", input, axis], or the name of one of sympy's functions followed by its arguments."""
-
-_FUNCTIONS: dict[str, Callable[..., int]] = {
-    "Add": lambda *terms: sum(terms),
-    "Mul": lambda *factors: math.prod(factors),
-    "Pow": operator.pow,
-    "FloorDiv": operator.floordiv,
-    "CleanDiv": operator.floordiv,
-    "Mod": operator.mod,
-    "PythonMod": operator.mod,
-    "Max": max,
-    "Min": min,
-}
 
 
 def describe_outputs(graph: torch.fx.Graph) -> list[dict[str, Any]]:
@@ -51,15 +37,6 @@ def _describe(expression: Any, known: dict[Any, Size]) -> Size:
         return int(expression)
     if expression in known:
         return known[expression]
-    if (name := type(expression).__name__) not in _FUNCTIONS:
+    if (name := type(expression).__name__) not in OPERATIONS:
         raise UnsupportedError(f"an output's size depends on {expression}, which the inputs' sizes do not tell")
     return [name, *(_describe(argument, known) for argument in expression.args)]
-
-
-def evaluate(size: Size, inputs: Sequence[torch.Tensor]) -> int:
-    if isinstance(size, int):
-        return size
-    name, *arguments = size
-    if name == "size":
-        return int(inputs[arguments[0]].shape[arguments[1]])
-    return _FUNCTIONS[name](*(evaluate(argument, inputs) for argument in arguments))

@@ -1,7 +1,6 @@
 """The server's half of the TensorRT backend. Only `load` imports TensorRT, and nothing here imports torch-tensorrt."""
 
 import functools
-import hashlib
 import platform
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import torch
 
 from ..interface import Backend, Handle, Missing, Program, Recipe
+from ..source import source_digest
 from .gpu import describe_gpu, require_support, workspace_limit
 from .packages import describe_packages, missing_packages
 
@@ -24,15 +24,6 @@ RECIPES = (
     ),
     Recipe("plain", dynamic=False, calls_back=False),
 )
-
-
-@functools.cache
-def _source_digest() -> str:
-    """Stands in for a version number of the rewrites and settings, which someone would forget to raise."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.glob("*.py")):
-        digest.update(path.read_text(encoding="utf-8").encode())
-    return digest.hexdigest()[:16]
 
 
 class TensorRTBackend:
@@ -51,7 +42,7 @@ class TensorRTBackend:
 
     def key_parts(self, device: torch.device, target: str | None = None) -> dict[str, str]:
         return {
-            "tensorrt backend": _source_digest(),
+            "tensorrt backend": source_digest("tensorrt"),
             "tensorrt": describe_packages(),
             "system": f"{platform.system()} {platform.machine()}",
             "gpu": describe_gpu(device),

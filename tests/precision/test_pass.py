@@ -7,8 +7,10 @@ from torch.nn import functional
 from comfyui_kiln import backends
 from comfyui_kiln.backends.attention import attention
 from comfyui_kiln.backends.int8 import int8_linear
+from comfyui_kiln.contract.sizes import sizes_fit
 from comfyui_kiln.worker.precision import lower_precision
-from inductor.programs import BLOCK_DYNAMIC, CPU, block, block_inputs, error, export, shape_env, weight
+from comfyui_kiln.worker.size_guards import size_guards
+from inductor.programs import BLOCK_DYNAMIC, CPU, block, block_inputs, error, export, weight
 
 ERRORS = {"fp16": (5e-5, 2e-3), "bf16": (5e-4, 2e-2), "int8": (1e-3, 4e-2)}
 """The least and the most that each does to `block`."""
@@ -46,12 +48,13 @@ def test_a_boolean_mask_stays_boolean():
     [(32, 16, 8, True), (31, 16, 8, False), (32, 12, 8, False), (32, 16, 12, False)],
 )
 @pytest.mark.parametrize("dynamic", [None, [(0,), ()]], ids=["static", "dynamic"])
-def test_int8_takes_layers_with_many_rows_and_guards_no_size(rows, outputs, inputs, is_quantised, dynamic):
+def test_int8_takes_layers_with_many_rows(rows, outputs, inputs, is_quantised, dynamic):
     program = export(functional.linear, [torch.randn(rows, inputs), weight(outputs, inputs)], dynamic)
-    guards = list(shape_env(program).guards)
     lower_precision(program, "int8")
     assert any(node.target is int8_linear for node in program.graph.nodes) == is_quantised
-    assert shape_env(program).guards == guards
+    if dynamic and is_quantised:
+        conditions = size_guards(program, [[rows, inputs]])
+        assert [sizes_fit(conditions, [[count, inputs]]) for count in (16, 32, 500)] == [False, True, True]
 
 
 def test_int8_scales_each_row_on_its_own():
