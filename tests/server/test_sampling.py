@@ -91,17 +91,18 @@ def test_the_aotinductor_recipe_runs_too(tmp_path):
     ],
 )
 def test_a_wrong_artifact_is_caught(server, cache, tmp_path, model, region, fault):
-    render_twins(server, model)
+    # Static, or a rejected artifact would be followed by a dynamic one that another test built.
+    render_twins(server, model, options=STATIC)
     tamper(copy_cache(cache, tmp_path / "cache"), region, fault)
     with start_server(tmp_path, tmp_path / "cache") as tampered:
-        twins = render_twins(tampered, model)
+        twins = render_twins(tampered, model, options=STATIC)
         assert twins.error < TOLERANCE / 20
         assert twins.compiled > 0
         assert twins.eager > 0
         assert [(job["region"], job["failure"]["kind"]) for job in twins.jobs] == [(region, "mismatch")]
 
-        again = render_twins(tampered, model)
+        again = render_twins(tampered, model, options=STATIC)
         assert (again.compiled, again.eager, again.jobs) == (twins.compiled, twins.eager, [])
         assert len(warnings(tampered)) == 1
-        error = render_twins(tampered, model, kiln={"on_failure": "error"}, checked=False).result.error
+        error = render_twins(tampered, model, kiln={"on_failure": "error"}, options=STATIC, checked=False).result.error
         assert "differs from eager" in error
