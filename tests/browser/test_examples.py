@@ -5,6 +5,8 @@ from workflows.examples import NAMES, api_twin, node_id, seeded
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
+pytestmark = pytest.mark.slow
+
 
 def without_titles(graph):
     """They differ between versions and languages."""

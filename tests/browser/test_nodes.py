@@ -6,6 +6,8 @@ expect = pytest.importorskip("playwright.sync_api").expect
 
 EMPTY = {"nodes": [], "links": [], "last_node_id": 0, "last_link_id": 0, "version": 0.4}
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def kiln_nodes(server):

@@ -27,6 +27,7 @@ def test_iree_is_right_and_follows_a_lora(server, model):
     assert patched.assert_right_and_compiled().compiles == 0
 
 
+@pytest.mark.slow
 def test_a_flag_that_fails_costs_a_rung_and_that_is_remembered(tmp_path):
     env = {"KILN_FLAGS": json.dumps({"iree": ["--iree-no-such-flag"]}), "CXX": tmp_path / "no-compiler"}
     with start_server(tmp_path, env=env) as flagged:
@@ -51,6 +52,7 @@ def test_a_shared_workflow_that_names_tensorrt_renders_and_says_why(server):
     )
 
 
+@pytest.mark.slow
 def test_auto_times_every_backend_and_keeps_the_fastest(warm_cache, tmp_path):
     tamper(warm_cache, "BasicTransformerBlock", "__import__('time').sleep(1)")
     with start_server(tmp_path, warm_cache) as server:
@@ -95,6 +97,7 @@ def test_auto_waits_for_the_likeliest_backend_only(cold, tmp_path):
         assert {job["backend"] for job in open_jobs(server)} == {"iree"}
 
 
+@pytest.mark.slow
 def test_auto_goes_back_to_eager_when_real_steps_get_slower(warm_cache, tmp_path):
     tamper(warm_cache, "BasicTransformerBlock", "__import__('time').sleep(0.5)")
     ledger = Ledger(Cache(Settings(), warm_cache, tmp_path))
@@ -109,6 +112,7 @@ def test_auto_goes_back_to_eager_when_real_steps_get_slower(warm_cache, tmp_path
 
 
 @pytest.mark.skipif(has_gpu(), reason="the rows differ on a GPU")
+@pytest.mark.slow
 def test_the_benchmark_node(server):
     graph = {name: node for name, node in twin_workflow().items() if name in ("loader", "kiln", "positive", "empty")}
     add_node(

@@ -153,6 +153,7 @@ def test_a_broken_worker_costs_one_failure(bench):
     assert [job["failure"]["kind"] for job in failed] == ["unavailable"]
 
 
+@pytest.mark.slow
 def test_a_missing_compiler_costs_one_failure_until_it_is_installed(bench):
     bench.reset("", without=("Conv2d", "BasicTransformerBlock"))
     bench.faults.compiler.unlink()
@@ -193,6 +194,7 @@ def test_cancel_ends_a_build_that_ignores_signals_and_is_no_failure(bench):
     assert not survivors([*pids, job["pid"]])
 
 
+@pytest.mark.slow
 def test_a_killed_server_leaves_no_process_and_its_scratch_is_swept(own_bench):
     bench = own_bench
     bench.reset("spin")

@@ -57,6 +57,7 @@ def test_inpainting(server, kiln):
     assert assert_changed_and_compiled(render_twins(server, graph=graph), plain).compiles == 0
 
 
+@pytest.mark.slow
 def test_area_conditioning(server, kiln):
     plain = render_twins(server, kiln=kiln)
     graph = twin_workflow(kiln=kiln)
@@ -67,5 +68,6 @@ def test_area_conditioning(server, kiln):
 
 
 @pytest.mark.parametrize("cfg", [1.0, 7.0])
+@pytest.mark.slow
 def test_guidance(server, kiln, cfg):
     assert_changed_and_compiled(render_twins(server, kiln=kiln, cfg=cfg), render_twins(server, kiln=kiln))

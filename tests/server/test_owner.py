@@ -43,6 +43,7 @@ def test_every_setting_shows_its_effect_and_origin_in_folders_of_any_name(cold, 
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a folder that takes no new files")
+@pytest.mark.slow
 def test_a_read_only_cache_serves_its_hits(cold, tmp_path):
     cache = copy_cache(cold[0], tmp_path / "cache", without=["Conv2d"])
     # Permissions do not stop root. Every write begins in this folder, and nobody can make one in /proc.
@@ -56,6 +57,7 @@ def test_a_read_only_cache_serves_its_hits(cold, tmp_path):
     assert entries(cache) == before
 
 
+@pytest.mark.slow
 def test_two_servers_build_a_key_once(cold, tmp_path):
     cache = copy_cache(cold[0], tmp_path / "cache", without=["Conv2d"])
     with start_server(tmp_path / "a", cache) as first, start_server(tmp_path / "b", cache) as second:
@@ -67,6 +69,7 @@ def test_two_servers_build_a_key_once(cold, tmp_path):
         assert first.status()["compiles"] + second.status()["compiles"] == 1
 
 
+@pytest.mark.slow
 def test_a_build_that_never_finds_the_device_free_takes_a_turn(cold, tmp_path):
     cache = copy_cache(cold[0], tmp_path / "cache", without=["Conv2d"])
     background = {"mode": "background"}
@@ -83,6 +86,7 @@ def test_a_build_that_never_finds_the_device_free_takes_a_turn(cold, tmp_path):
         settle(server)
 
 
+@pytest.mark.slow
 def test_off_passes_models_through(warm_cache, tmp_path):
     with start_server(tmp_path, warm_cache, env={"KILN_MODE": "off"}) as server:
         twins = render_twins(server)

@@ -52,7 +52,8 @@ def test_a_patch_runs_with_its_current_values_as_often_as_in_eager(server, kiln,
     assert (again.compiles, relative_error(again.latent, plain.latent)) == (0, 0)
 
 
-@pytest.mark.parametrize("kind", ["image_prompt", pytest.param("attention_function", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["image_prompt", "attention_function"])
+@pytest.mark.slow
 def test_a_patch_that_is_there_before_the_first_compile(server, cache, tmp_path, kiln, kind):
     render_twins(server, kiln=kiln, after=[patch(kind, 3.0)])
     copy_cache(cache, tmp_path / "cache", without=["BasicTransformerBlock", "CrossAttention"])
@@ -80,6 +81,7 @@ def test_a_patch_that_is_there_before_the_first_compile(server, cache, tmp_path,
     ],
     ids=lambda value: value[0] if isinstance(value, tuple) else None,
 )
+@pytest.mark.slow
 def test_comfyuis_own_patches(server, kiln, model, node, share):
     patched = render_twins(server, model, kiln=kiln, after=[node])
     assert_patched(patched, render_twins(server, model, kiln=kiln), share)

@@ -8,9 +8,8 @@ from support.twins import render_twins
 EXACT = 1e-4
 
 
-@pytest.mark.parametrize(
-    ("precision", "largest_error"), [("bf16", 0.05), pytest.param("fp16", 0.01, marks=pytest.mark.slow), ("int8", 0.1)]
-)
+@pytest.mark.parametrize(("precision", "largest_error"), [("bf16", 0.05), ("fp16", 0.01), ("int8", 0.1)])
+@pytest.mark.slow
 def test_a_lower_precision_is_used_and_follows_a_lora(server, kiln, precision, largest_error):
     settings = {"kiln": kiln, "steps": 1, "options": {"precision": precision}}
     plain, patched = render_twins(server, **settings), render_twins(server, before=[lora("sd15", 2.0)], **settings)

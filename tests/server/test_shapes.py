@@ -17,9 +17,10 @@ def fresh(tmp_path_factory):
     ("model", "tokens", "further"),
     [
         ("sd15-two-levels", 154, [{"size": (136, 200), "tokens": 231}, {"size": (72, 64)}]),
-        pytest.param("flux", 48, [{"size": (96, 208), "tokens": 21}, {"size": 64}], marks=pytest.mark.slow),
+        ("flux", 48, [{"size": (96, 208), "tokens": 21}, {"size": 64}]),
     ],
 )
+@pytest.mark.slow
 def test_after_two_sizes_and_two_prompt_lengths_nothing_compiles(fresh, kiln, model, tokens, further):
     def render(**sizes):
         return render_twins(fresh, model, kiln=kiln, steps=1, **sizes).assert_right_and_compiled()

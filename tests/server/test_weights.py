@@ -1,6 +1,7 @@
 """Whatever changes the weights reaches compiled code, and compiles nothing."""
 
 import numpy as np
+import pytest
 from safetensors.numpy import load_file
 
 from harness import MAIN, PLAIN, add_node, lora, model_file, relative_error
@@ -64,6 +65,7 @@ def test_a_lora_on_a_partly_loaded_model(server, kiln):
     assert server.post("/test/runs")["patched at each call"] > 0
 
 
+@pytest.mark.slow
 def test_two_checkpoints_in_turn_level_off_and_are_let_go(server, kiln):
     render_twins(server, kiln=kiln)
     turns = [
