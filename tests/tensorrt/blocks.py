@@ -1,8 +1,5 @@
 """ComfyUI's own blocks, small, as functions of their inputs and weights."""
 
-from contextlib import contextmanager
-from unittest import mock
-
 import torch
 
 from comfyui_kiln.backends.attention import attention
@@ -11,25 +8,9 @@ from support.comfy import import_comfyui
 import_comfyui()
 
 from comfy.ldm.flux import layers as flux  # noqa: E402
-from comfy.ldm.flux import math as flux_math  # noqa: E402
 from comfy.ldm.modules import attention as unet_attention  # noqa: E402
 from comfy.ldm.modules.diffusionmodules.openaimodel import ResBlock  # noqa: E402
 from comfy.ops import disable_weight_init as operations  # noqa: E402
-
-
-def attention_op(q, k, v, heads, mask=None, skip_reshape=False, **_):
-    if not skip_reshape:
-        q, k, v = (tensor.unflatten(2, (heads, -1)).transpose(1, 2) for tensor in (q, k, v))
-    return attention(q, k, v, mask, None, False).flatten(2)
-
-
-@contextmanager
-def attention_as_one_op():
-    with (
-        mock.patch.object(unet_attention, "optimized_attention", attention_op),
-        mock.patch.object(flux_math, "optimized_attention", attention_op),
-    ):
-        yield
 
 
 class Function(torch.nn.Module):

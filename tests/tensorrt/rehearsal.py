@@ -18,13 +18,14 @@ from support.pack import import_pack
 import_pack()
 
 import stand_in_gpu  # noqa: E402
-from blocks import BLOCKS, Function, attention_as_one_op  # noqa: E402
+from blocks import BLOCKS, Function  # noqa: E402
 
 from comfyui_kiln.backends import Build  # noqa: E402
 from comfyui_kiln.backends.tensorrt.backend import BACKEND, RECIPES  # noqa: E402
 from comfyui_kiln.backends.tensorrt.build import build  # noqa: E402
 from comfyui_kiln.contract.sizes import sizes_fit  # noqa: E402
 from comfyui_kiln.worker.size_guards import size_guards  # noqa: E402
+from comfyui_kiln.worker.stand_ins import StandIns  # noqa: E402
 
 WHEEL, FOLDER = map(Path, sys.argv[1:])
 CPU = torch.device("cpu")
@@ -34,7 +35,7 @@ def build_and_load(function, tensors, flags=(), varying=()):
     shapes = torch.export.ShapesCollection()
     for tensor, dimensions in zip(tensors, varying, strict=False):
         shapes[tensor] = dict.fromkeys(dimensions, torch.export.Dim.AUTO)
-    with attention_as_one_op():
+    with StandIns().installed():
         program = torch.export.export(function, tuple(tensors), dynamic_shapes=shapes, strict=False)
     folder = Path(tempfile.mkdtemp(dir=FOLDER))
     handle = json.loads(json.dumps(build(Build(program, tensors, "any", flags, folder, lambda stage: None))))
