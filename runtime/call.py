@@ -52,10 +52,6 @@ class Call:
         self.opaque_attention = host.attention_is_special(self.options, has_bool_mask)
 
     @property
-    def shapes(self) -> list[list[int]]:
-        return [list(shape) for shape, _ in self.layout]
-
-    @property
     def is_light(self) -> bool:
         """A vector per sample, as in a time embedding: reading the weights is all the work."""
         return all(len(shape) <= 2 for shape, _ in self.layout)
