@@ -113,7 +113,10 @@ class Attempts:
             cause = f"no files could be written in {self._engine.temp}: {error.strerror or error}"
             answer = Answer(self._engine.temp, "start", kind="disk", cause=cause)
         job.stage, job.elapsed_s = answer.stage, round(time.monotonic() - started, 1)
-        if answer.kind != "cancelled":
+        if answer.kind == "cancelled":
+            # A killed worker of low priority can take seconds to go, and the job must not be listed as ended before.
+            self.stop_worker()
+        else:
             order.spent_s += job.elapsed_s
         return answer
 
