@@ -5,6 +5,8 @@ import pytest
 from support.pack import import_pack
 
 import_pack()
+# The tolerances are those of fp32, and NVIDIA's libraries would round the factors of a convolution to 10 bits.
+os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 
 
 def pytest_addoption(parser):

@@ -12,8 +12,10 @@ from .wrapper_build import build_wrapper
 
 
 def build(job: Build) -> Handle:
-    flags = parse_flags(job.flags, config.get_config_copy())
-    settings = inductor_settings(job.recipe) | flags.settings
+    known = config.get_config_copy()
+    flags = parse_flags(job.flags, known)
+    # An older torch lacks some settings, along with what they would turn off.
+    settings = {name: value for name, value in inductor_settings(job.recipe).items() if name in known} | flags.settings
     with torch.no_grad(), config.patch(settings), autograd_config.patch(enable_autograd_cache=False):
         handle = build_wrapper(job, flags.rewrites) if job.recipe == "wrapper" else build_aoti(job)
     return {"recipe": job.recipe, **handle}

@@ -14,7 +14,7 @@ def compile_triton(name: str, source: str, folder: Path) -> tuple[dict[str, Any]
     autotuner = getattr(PyCodeCache.load(source), name)
     # If Inductor has timed this kernel, the winner is its only launcher. Otherwise its heuristics' choice comes first.
     chosen = autotuner.launchers[0].config if autotuner.launchers else autotuner.configs[0]
-    with config.patch(use_static_triton_launcher=True, strict_static_triton_launcher=True):
+    with config.patch(use_static_cuda_launcher=True, strict_static_cuda_launcher=True):
         compiled = autotuner._precompile_config(chosen)
     # A kernel's name can be longer than Windows allows in a path.
     file = f"kernel_{name.rpartition('_')[2]}.{'hsaco' if torch.version.hip else 'cubin'}"

@@ -44,7 +44,8 @@ class Launcher:
         dump = subprocess.run([triton.knobs.nvidia.cuobjdump.path, "-elf", file], capture_output=True, text=True).stdout
         assert f".text.{name}" in dump
         sizes = re.findall(r"Ordinal\s*:\s*(\w+)\s+Offset\s*:\s*\w+\s+Size\s*:\s*(\w+)", dump)
-        return None, (name, [size for _, size in sorted((int(a, 16), int(b, 16)) for a, b in sizes)]), 0, 0
+        function = name, [size for _, size in sorted((int(a, 16), int(b, 16)) for a, b in sizes)]
+        return (None, function, 0, 0) if torch.__version__ >= "2.14" else (function, 0, 0)
 
     def _launch_kernel(self, function, x, y, z, warps, shared_bytes, kinds, arguments, stream):
         name, parameter_bytes = function
@@ -68,8 +69,8 @@ def launcher(monkeypatch):
     monkeypatch.setattr("torch._inductor.scheduler.has_triton", lambda: True)
     monkeypatch.setattr("torch.utils._triton.triton_hash_with_backend", lambda: "PRETENDED")
     monkeypatch.setattr(torch._C, "_StaticCudaLauncher", launcher := Launcher())
-    with triton_helpers.skip_gpu_driver_setup():
-        yield launcher
+    monkeypatch.setattr(triton_helpers, "set_driver_to_gpu", lambda: None)
+    return launcher
 
 
 def run_on_host_memory(monkeypatch):
