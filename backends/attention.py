@@ -19,7 +19,7 @@ CALL_OPTIONS: ContextVar[dict[str, Any] | None] = ContextVar("transformer_option
 """The `transformer_options` of the region call under way."""
 
 
-def _run_chosen_kernel(
+def run_chosen_kernel(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, scale: float | None, upcast: bool
 ) -> torch.Tensor:
     from comfy.ldm.modules.attention import optimized_attention
@@ -62,7 +62,7 @@ def _result_like(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: object) 
     return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
 
 
-def _call_as_the_block_did(
+def call_as_the_block_did(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -101,10 +101,10 @@ def _opaque_result_like(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, heads
 # The pack can be imported twice in one process, under ComfyUI's name for it and under its own.
 if not hasattr(torch.ops.kiln, "attention"):
     torch.library.define("kiln::attention", SCHEMA)
-    torch.library.impl("kiln::attention", "CompositeExplicitAutograd", _run_chosen_kernel)
+    torch.library.impl("kiln::attention", "CompositeExplicitAutograd", run_chosen_kernel)
     torch.library.register_fake("kiln::attention", _result_like)
     torch.library.define("kiln::opaque_attention", OPAQUE_SCHEMA)
-    torch.library.impl("kiln::opaque_attention", "CompositeExplicitAutograd", _call_as_the_block_did)
+    torch.library.impl("kiln::opaque_attention", "CompositeExplicitAutograd", call_as_the_block_did)
     torch.library.register_fake("kiln::opaque_attention", _opaque_result_like)
 
 attention = torch.ops.kiln.attention.default

@@ -41,7 +41,7 @@ class Recipe:
     tuning: tuple[str, ...] = ()
     """Further flags for `effort=high`."""
     calls_back: bool = True
-    """Whether its artifacts can call `kiln::opaque_attention`, which is Python."""
+    """Whether its artifacts can call `kiln::opaque_attention` and `kiln::opaque_linear`, which are Python."""
 
 
 @dataclass(frozen=True)

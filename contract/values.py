@@ -20,7 +20,8 @@ OPAQUE: Spec = ("opaque",)
 RULER = torch.uint8
 """The dtype of a vector that stands for one entry of a `torch.Size` argument, which can then vary as sizes do."""
 
-_SCALARS = (type(None), bool, int, float, str)
+_SCALARS = {type(None), bool, int, float, str}
+_TEXT = {str}
 _SEQUENCES = {"tuple": tuple, "list": list, "Size": torch.Size}
 _WORKER_CAN_IMPORT = ("comfy", "torch")
 
@@ -54,25 +55,27 @@ def reference(target: Any) -> tuple[str, str]:
 def encode(value: Any, tensors: list[torch.Tensor] | None = None) -> Spec:
     """Describe `value`. Its tensors are appended to `tensors`, once each, and are refused when that is None."""
     kind = type(value)
+    if kind in _SCALARS:
+        # The type's name keeps 1, 1.0 and True apart.
+        return (kind.__name__, value)
+    if value is OPTIONS_SLOT:
+        return ("options",)
+    if kind is tuple or kind is list:
+        return (kind.__name__, *[encode(item, tensors) for item in value])
+    if kind is dict and set(map(type, value)) <= _TEXT:
+        return ("dict", *[(name, encode(item, tensors)) for name, item in value.items()])
     if tensors is not None and isinstance(value, torch.Tensor):
         for index, known in enumerate(tensors):
             if known is value:
                 return ("tensor", index)
         tensors.append(value)
         return ("tensor", len(tensors) - 1)
-    if kind in _SCALARS:
-        # The type's name keeps 1, 1.0 and True apart.
-        return (kind.__name__, value)
     if kind is torch.Size and tensors:
         first = len(tensors)
         tensors.extend([torch.empty(length, dtype=RULER, device=tensors[0].device) for length in value])
         return ("Size", *[("length", index) for index in range(first, len(tensors))])
-    if kind in (tuple, list, torch.Size):
-        return (kind.__name__, *[encode(item, tensors) for item in value])
-    if kind is dict and all(type(name) is str for name in value):
-        return ("dict", *[(name, encode(item, tensors)) for name, item in value.items()])
-    if value is OPTIONS_SLOT:
-        return ("options",)
+    if kind is torch.Size:
+        return ("Size", *map(encode, value))
     if kind is torch.dtype:
         return ("dtype", dtype_name(value))
     if kind is torch.device:

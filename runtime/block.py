@@ -1,9 +1,7 @@
-"""Describes a module without its weights, and notices when the description no longer holds."""
+"""Describes a module without its weights."""
 
-import functools
 import inspect
 import re
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -14,21 +12,16 @@ from ..contract.code import is_stock
 from ..contract.values import OPAQUE, encode_or_opaque, reference
 from . import host
 from .capture import layer_kind, may_multiply_its_own_way, weight_names
+from .snapshot import Snapshot, is_setting
 from .swap import unswapped
 from .weights import Weights
 
-_TORCH_ATTRIBUTES = frozenset(vars(nn.Module())) - {"training"}
 _NUMBERING = re.compile(r"(layer|block)_(id|idx|index|num)")
 
 
 def is_own_method(module: nn.Module, name: str, value: Any) -> bool:
     """ComfyUI undoes an object patch by storing the original bound method on the instance."""
     return getattr(value, "__self__", None) is module and value.__func__ is getattr(type(module), name, None)
-
-
-@functools.cache
-def _is_setting(name: str) -> bool:
-    return name not in _TORCH_ATTRIBUTES and name != "forward" and not host.is_loader_attribute(name)
 
 
 def _is_unused_number(cls: type, name: str) -> bool:
@@ -40,25 +33,11 @@ def _is_unused_number(cls: type, name: str) -> bool:
 
 
 class Block:
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
+        """`dtype` and `device` are those of its inputs, by which some layers choose how they multiply."""
         self._root = module
-        self._parts = list(module.modules())
-        self._attributes = [vars(part) for part in self._parts]
-        self._names = [self._setting_names(attributes) for attributes in self._attributes]
-        # Tensors are left out: they are read anew for each call, and `==` on them is no comparison.
-        self._readers = [
-            (itemgetter("_modules", *(name for name in names if not torch.is_tensor(attributes[name]))), attributes)
-            for names, attributes in zip(self._names, self._attributes, strict=True)
-        ]
-        # The root's hooks run around Kiln's forward as they would around its own.
-        self._tables = [
-            *(table for part in self._parts for table in (part._modules, part._parameters, part._buffers)),
-            *(table for part in self._parts[1:] for table in (part._forward_hooks, part._forward_pre_hooks)),
-        ]
-        self._state = self._read_state()
-        self._counts = list(map(len, self._attributes))
-
-        self.weights = Weights()
+        self._snapshot = Snapshot(module)
+        self.weights = Weights(dtype, device)
         self.obstacle: str | None = None
         """Why it cannot be compiled as a whole."""
         try:
@@ -67,30 +46,8 @@ class Block:
             self.obstacle, self.skeleton = str(reason), {}
         self.digest = digest(self.skeleton)
 
-    def is_current(self) -> bool:
-        try:
-            if self._read_state() != self._state:
-                return False
-        except (KeyError, RuntimeError, ValueError):  # An attribute is gone, or is now an array.
-            return False
-        counts = list(map(len, self._attributes))
-        if counts != self._counts:
-            if list(map(self._setting_names, self._attributes)) != self._names:
-                return False
-            self._counts = counts
-        return True
-
-    def _read_state(self) -> object:
-        return (
-            [read(attributes) for read, attributes in self._readers],
-            list(map(len, self._tables)),
-            [child for part in self._parts for child in part._modules.values()],
-            [unswapped(own["forward"]) for own in self._attributes[1:] if "forward" in own and _is_foreign(own)],
-        )
-
-    @staticmethod
-    def _setting_names(attributes: dict[str, Any]) -> list[str]:
-        return list(filter(_is_setting, attributes))
+    def is_current(self, dtype: torch.dtype, device: torch.device) -> bool:
+        return dtype == self.weights.dtype and device == self.weights.device and self._snapshot.holds()
 
     def _describe(self, module: nn.Module) -> dict[str, Any]:
         self._require_untouched(module)
@@ -107,7 +64,7 @@ class Block:
         if not is_stock(cls.forward):
             raise Uncompilable(f"another pack replaced {cls.__name__}.forward")
 
-        settings = {key: value for key, value in vars(module).items() if _is_setting(key)}
+        settings = {key: value for key, value in vars(module).items() if is_setting(key)}
         loose = {key: value for key, value in settings.items() if torch.is_tensor(value)}
         tensors = []
         for table_name, entries in (("_parameters", module._parameters), ("_buffers", module._buffers), ("", loose)):
@@ -129,9 +86,15 @@ class Block:
         }
 
     def _describe_as_plain_layer(self, layer: nn.Module, kind: str) -> dict[str, Any]:
-        plain = host.plain_layer_class(kind)
         present = weight_names(layer)
-        self.weights.add_foreign(layer, kind, present)
+        try:
+            self.weights.add_captured(layer, kind)
+        except Uncompilable:
+            if kind != "Linear" or layer is self._root:
+                raise
+            self.weights.opaque_layers.append(layer)
+            return {"opaque": [layer.in_features, layer.out_features], "has": present}
+        plain = host.plain_layer_class(kind)
         wanted = (*getattr(plain, "__constants__", ()), "training", "_reversed_padding_repeated_twice")
         return {
             "class": reference(plain),
@@ -149,8 +112,3 @@ class Block:
                 continue
             if callable(getattr(type(module), key, None)) and not is_own_method(module, key, unswapped(value)):
                 raise Uncompilable(f"another pack replaced {key} on its {name}")
-
-
-def _is_foreign(attributes: dict[str, Any]) -> bool:
-    """Kiln's own swaps come and go, and change nothing."""
-    return getattr(attributes["forward"], "replaced", True) is not None

@@ -2,7 +2,9 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ from . import host
 
 _OPTIONS = "transformer_options"
 _CUDA_ALIGNMENT = 16
+_shape_and_dtype = attrgetter("shape", "dtype")
+_home = attrgetter("__class__", "device")
 
 
 @functools.cache
@@ -21,8 +25,27 @@ def parameter_names(cls: Any) -> tuple[str, ...]:
     return tuple(inspect.signature(cls.forward).parameters)[1:]
 
 
+@functools.lru_cache(maxsize=1024)
+def _inspect(
+    layout: tuple[tuple[torch.Size, torch.dtype], ...], *homes: tuple[type, torch.device]
+) -> tuple[torch.dtype, torch.device, bool, bool]:
+    """The dtype and device that the call computes with, whether it is light, and whether it has a boolean mask."""
+    dtype = next((dtype for _, dtype in layout if dtype.is_floating_point), None)
+    if dtype is None:
+        raise Uncompilable("it takes no floating-point tensor")
+    device = homes[0][1]
+    for (shape, _), (cls, place) in zip(layout, homes, strict=True):
+        if cls not in PLAIN_TENSORS:
+            raise Uncompilable(f"it is given a {cls.__name__}")
+        if place != device or 0 in shape:
+            raise Uncompilable("one of its inputs is empty or on another device")
+    # With a vector per sample, as in a time embedding, reading the weights is all the work.
+    is_light = all(len(shape) <= 2 for shape, _ in layout)
+    return dtype, device, is_light, any(dtype == torch.bool for _, dtype in layout)
+
+
 class Call:
-    __slots__ = ("_carry", "device", "dtype", "layout", "opaque_attention", "options", "spec", "tensors")
+    __slots__ = ("_carry", "device", "dtype", "is_light", "layout", "opaque_attention", "options", "spec", "tensors")
 
     def __init__(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.options: dict[str, Any] | None = None
@@ -32,29 +55,16 @@ class Call:
         elif _OPTIONS in names[: len(args)] and isinstance(args[place := names.index(_OPTIONS)], dict):
             self.options, args = args[place], (*args[:place], OPTIONS_SLOT, *args[place + 1 :])
         self._carry: tuple[int, list[Any], list[int]] | None = None
-        if (position := find_carry(arguments := [*args, *kwargs.values()])) is not None:
+        arguments = [*args, *kwargs.values()]
+        if list in map(type, arguments) and (position := find_carry(arguments)) is not None:
             slots, cursor = arguments[position : position + 2]
             self._carry = position, slots, cursor
             args, kwargs = with_carry(args, kwargs, position, slots[cursor[0] : cursor[0] + WINDOW], [0])
         self.tensors: list[torch.Tensor] = []
         self.spec = encode((args, kwargs), self.tensors)
-        self.layout = tuple([(tensor.shape, tensor.dtype) for tensor in self.tensors])
-        first = next((tensor for tensor in self.tensors if tensor.is_floating_point()), None)
-        if first is None:
-            raise Uncompilable("it takes no floating-point tensor")
-        self.dtype, self.device = first.dtype, first.device
-        for tensor in self.tensors:
-            if type(tensor) not in PLAIN_TENSORS:
-                raise Uncompilable(f"it is given a {type(tensor).__name__}")
-            if tensor.device != self.device or not tensor.numel():
-                raise Uncompilable("one of its inputs is empty or on another device")
-        has_bool_mask = any(dtype == torch.bool for _, dtype in self.layout)
+        self.layout: tuple[tuple[torch.Size, torch.dtype], ...] = tuple(map(_shape_and_dtype, self.tensors))
+        self.dtype, self.device, self.is_light, has_bool_mask = _inspect(self.layout, *map(_home, self.tensors))
         self.opaque_attention = host.attention_is_special(self.options, has_bool_mask)
-
-    @property
-    def is_light(self) -> bool:
-        """A vector per sample, as in a time embedding: reading the weights is all the work."""
-        return all(len(shape) <= 2 for shape, _ in self.layout)
 
     def arguments(self, tensors: Sequence[torch.Tensor], options: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The same call with other tensors."""
@@ -95,9 +105,9 @@ def _tensor_indices(spec: Any) -> list[int]:
     return [index for part in spec for index in _tensor_indices(part)]
 
 
-def as_program_inputs(tensors: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
-    """Artifacts check nothing: a wrong stride would give a wrong result."""
-    inputs = [tensor.contiguous() for tensor in tensors]
-    if device.type == "cpu":
+def as_program_inputs(tensors: Sequence[torch.Tensor], weights: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Artifacts check nothing: a wrong stride would give a wrong result. `weights` must be contiguous."""
+    inputs = [*map(torch.Tensor.contiguous, tensors), *weights]
+    if inputs[0].is_cpu or not math.gcd(*map(torch.Tensor.data_ptr, inputs)) % _CUDA_ALIGNMENT:
         return inputs
     return [tensor.clone() if tensor.data_ptr() % _CUDA_ALIGNMENT else tensor for tensor in inputs]

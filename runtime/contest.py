@@ -10,9 +10,9 @@ import comfy.sample
 import torch
 
 from .. import backends
+from ..contract.clock import synchronised_clock
 from .choices import Choices, Options
 from .engine import engine
-from .execution import synchronised_clock
 from .wrap_model import unwrapped, wrap_model
 
 EAGER = "eager"

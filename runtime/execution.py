@@ -1,6 +1,5 @@
 """Runs an artifact for one call, and on its first call compares it with eager."""
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,9 @@ import torch
 
 from .. import backends
 from ..backends.attention import CALL_OPTIONS
+from ..backends.opaque_linear import CALL_LAYERS
 from ..contract import Uncompilable
+from ..contract.clock import synchronised_clock
 from ..contract.comparison import Comparison, all_finite, compare
 from ..contract.values import encode, frozen
 from . import host, quarantine
@@ -20,12 +21,6 @@ from .swap import Forward
 from .weights import Weights
 
 
-def synchronised_clock(device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
-
-
 def execute(
     artifact: Artifact, call: Call, weights: Weights, options: Options, recorder: quarantine.CrashRecorder
 ) -> Sequence[torch.Tensor]:
@@ -34,14 +29,15 @@ def execute(
     if weights.layers_cast and not artifact.entry.meta["casts_to_input"]:
         raise Uncompilable("its weights are offloaded or patched, and its layers compute in several precisions")
     after_use: list[Callable[[], None]] = []
-    token = CALL_OPTIONS.set(options)
+    options_token, layers_token = CALL_OPTIONS.set(options), CALL_LAYERS.set(weights.opaque_layers)
     try:
-        inputs = as_program_inputs([*call.tensors, *weights.take(call.dtype, call.device, after_use)], call.device)
+        inputs = as_program_inputs(call.tensors, weights.take(after_use))
         recorder.running[:] = artifact.label
         return artifact.program(inputs)
     finally:
         recorder.running[:] = quarantine.NOTHING
-        CALL_OPTIONS.reset(token)
+        CALL_OPTIONS.reset(options_token)
+        CALL_LAYERS.reset(layers_token)
         for give_back in after_use:
             give_back()
 

@@ -77,6 +77,18 @@ def is_paged(layer: torch.nn.Module) -> bool:
     return "_v" in vars(layer)
 
 
+@contextlib.contextmanager
+def without_patches(layer: torch.nn.Module) -> Iterator[None]:
+    """Hide the functions that ComfyUI applies to this layer's weights at each call."""
+    own = vars(layer)
+    patches = {name: own[name] for name in ("weight_function", "bias_function") if own.get(name)}
+    own.update({name: [] for name in patches})
+    try:
+        yield
+    finally:
+        own.update(patches)
+
+
 def borrow_weights(
     layer: torch.nn.Module, dtype: torch.dtype, device: torch.device
 ) -> tuple[list[torch.Tensor | None], Callable[[], None] | None]:

@@ -6,11 +6,12 @@ from torch import nn
 
 from .. import backends
 from ..contract import Uncompilable
+from ..contract.clock import synchronised_clock
 from . import host
 from .artifact import Artifact, Verification
 from .block import Block, is_own_method
 from .call import Call
-from .execution import execute, run_reference, synchronised_clock, without_override
+from .execution import execute, run_reference, without_override
 from .failure import Failure
 from .regions import heavy_parts
 from .route import Route
@@ -89,12 +90,12 @@ class Region:
         if not is_own_method(self.module, "forward", forward):
             raise Uncompilable("another pack replaced its forward")
         block = self._block
-        if block is None or not block.is_current():
-            block = self._block = Block(self.module)
+        if block is None or not block.is_current(call.dtype, call.device):
+            block = self._block = Block(self.module, call.dtype, call.device)
             self._weights = None
         if block.obstacle is not None:
             raise Uncompilable(block.obstacle)
-        weights = block.weights.layout(call.dtype, call.device)
+        weights = block.weights.layout()
         if weights is not self._weights:
             self._weights, self._routes = weights, self._run.routes_of(block.digest, weights)
         routes = self._routes.setdefault((call.spec, call.layout, call.device, call.opaque_attention), [])
@@ -144,7 +145,10 @@ class Region:
         artifact.drop_files()
         if outputs is None:
             return None
-        comparison = reference.judge(outputs, call, artifact.entry.key.parts["precision"])
+        assert self._block is not None
+        # A layer that rounds its input to 8 bits turns a difference in the last bit into one as large as that rounding.
+        precision = "int8" if self._block.weights.opaque_layers else artifact.entry.key.parts["precision"]
+        comparison = reference.judge(outputs, call, precision)
         if not comparison.acceptable:
             self._run.reject(route, "mismatch", "verify", str(comparison))
             return None

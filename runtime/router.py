@@ -57,8 +57,9 @@ class Router:
         route = Route(cls.__name__, "×".join(map(str, call.layout[0][0])))
         route.applies = lambda options: patch_names(options) == patches
         offers = [offer for offer in self.offers(call.device) if offer.key_parts]
-        if call.opaque_attention and offers and not (offers := [offer for offer in offers if offer.calls_back]):
-            route.descends, route.reason = True, "this backend cannot call the attention function that was chosen"
+        callee = _callee(block, call)
+        if callee and offers and not (offers := [offer for offer in offers if offer.calls_back]):
+            route.descends, route.reason = True, f"this backend cannot call {callee}"
             return route
         supplies = [Supply(self._engine, offer, request, self._shapes_mode, self._known_keys) for offer in offers]
         search = _Search(route, call, cls, position, f"{position} {block.digest}")
@@ -189,6 +190,13 @@ class _Search:
         self.ordered: set[Supply] = set()
         self.timed: set[Artifact] = set()
         self.failures: dict[Supply, Failure] = {}
+
+
+def _callee(block: Block, call: Call) -> str:
+    """The Python code that an artifact for this call would have to call, if any."""
+    if call.opaque_attention:
+        return "the attention function that was chosen"
+    return "layers that have their own way to multiply" if block.weights.opaque_layers else ""
 
 
 def _must_descend(route: Route, found: list[Found], call: Call) -> bool:

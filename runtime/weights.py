@@ -1,7 +1,7 @@
 """A block's weights, taken anew for each call as ComfyUI's own layers would take them."""
 
 from collections.abc import Callable
-from operator import attrgetter
+from operator import attrgetter, getitem
 from typing import Any
 
 import torch
@@ -15,89 +15,88 @@ from .capture import capture_weights
 Layout = tuple[torch.Size, torch.dtype]
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-_traits = attrgetter("shape", "dtype", "device", "__class__")
+_NO_PATCHES: tuple[list[Any], list[Any]] = ([], [])
+_patches = attrgetter("weight_function", "bias_function")
+# Compares the types, devices, sizes and strides of many tensors in one call, and keeps none of them alive.
+_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
 
 
 class Weights:
-    """Filled by `Block`, in the order in which the worker's skeleton expects them."""
+    """For calls in one dtype on one device. Filled by `Block`, in the order that the worker's skeleton expects."""
 
-    def __init__(self) -> None:
-        self._places: list[tuple[dict[str, Any], str]] = []
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype, self.device = dtype, device
+        self._tables: list[dict[str, Any]] = []
+        self._names: list[str] = []
         self._layers: dict[nn.Module, dict[str, int]] = {}
         """ComfyUI's layers, with the positions of their weight and bias."""
-        self._foreign: dict[nn.Module, tuple[str, range]] = {}
-        self._captured: dict[tuple[torch.dtype, torch.device], dict[int, Layout] | str] = {}
-        self._last: tuple[object, tuple[Layout, ...]] = (None, ())
+        self._captured: list[tuple[int, nn.Module, str, list[Layout]]] = []
+        """Layers of other kinds, each with the position at which its weights are inserted among the stored ones."""
+        self.opaque_layers: list[nn.Module] = []
+        """Those that keep their weights to themselves, and that the artifact calls."""
         self.layers_cast = False
         """Whether the last layout has ComfyUI's layers casting and patching their weights outside the artifact."""
+        self._layout: tuple[Layout, ...] = ()
+        self._guards: Any = None
+        self._patched = self._is_direct = False
 
     def add(self, module: nn.Module, table: dict[str, Any], name: str) -> None:
         if name in ("weight", "bias") and hasattr(module, "weight_function"):
-            self._layers.setdefault(module, {})[name] = len(self._places)
-        self._places.append((table, name))
+            self._layers.setdefault(module, {})[name] = len(self._names)
+        self._tables.append(table)
+        self._names.append(name)
 
-    def add_foreign(self, layer: nn.Module, kind: str, names: list[str]) -> None:
-        self._foreign[layer] = (kind, range(len(self._places), len(self._places) + len(names)))
-        self._places += [(layer._parameters if name in layer._parameters else vars(layer), name) for name in names]
+    def add_captured(self, layer: nn.Module, kind: str) -> None:
+        """Raises Uncompilable unless it is an ordinary layer with an unusual way to its weights."""
+        # Patches come and go with offloading, and must not change what kind of layer this is.
+        with host.without_patches(layer):
+            weights = capture_weights(layer, kind, self.dtype, self.device, examines=True)
+        position = len(self._names) + sum(len(layouts) for *_, layouts in self._captured)
+        self._captured.append((position, layer, kind, [(weight.shape, weight.dtype) for weight in weights]))
 
-    def layout(self, dtype: torch.dtype, device: torch.device) -> tuple[Layout, ...]:
+    def layout(self) -> tuple[Layout, ...]:
         """What `take` would give now, without moving or patching anything. The same object while nothing changes."""
-        patched = any(layer.weight_function or layer.bias_function for layer in self._layers)
-        state = (dtype, device, patched, [_traits(table[name]) for table, name in self._places])
-        if state != self._last[0]:
-            self._last = (state, self._work_out_layout(dtype, device, patched))
-        return self._last[1]
+        stored = self._stored()
+        patched = list(map(_patches, self._layers)).count(_NO_PATCHES) != len(self._layers)
+        if self._guards is None or patched != self._patched or not self._guards.check(*stored):
+            self._work_out_layout(stored, patched)
+        return self._layout
 
-    def take(self, dtype: torch.dtype, device: torch.device, after_use: list[Callable[[], None]]) -> list[torch.Tensor]:
-        """The tensors of the last layout. The caller runs `after_use` when it is done with them, even on an error."""
-        tensors = [table[name] for table, name in self._places]
-        if not (self.layers_cast or self._foreign):
+    def take(self, after_use: list[Callable[[], None]]) -> list[torch.Tensor]:
+        """Contiguous tensors of the last layout. The caller runs `after_use` when done with them, even on an error."""
+        tensors = self._stored()
+        if self._is_direct:
             return tensors
-        for layer, (kind, positions) in self._foreign.items():
-            tensors[positions.start : positions.stop] = capture_weights(layer, kind, dtype, device)
+        dtype, device = self.dtype, self.device
         for layer, places in self._layers.items() if self.layers_cast else ():
             borrowed, give_back = host.borrow_weights(layer, dtype, device)
             if give_back is not None:
                 after_use.append(give_back)
             for name, position in places.items():
                 tensors[position] = borrowed[name == "bias"]
-        tensors = [tensor.to(device) for tensor in tensors]
-        if tuple((tensor.shape, tensor.dtype) for tensor in tensors) != self._last[1]:
+        for position, layer, kind, _ in self._captured:
+            tensors[position:position] = capture_weights(layer, kind, dtype, device)
+        if tuple([(tensor.shape, tensor.dtype) for tensor in tensors]) != self._layout:
             raise Uncompilable("a patch changes the shape or type of a weight")
-        return tensors
+        return [(tensor if tensor.device == device else tensor.to(device)).contiguous() for tensor in tensors]
 
-    def _work_out_layout(self, dtype: torch.dtype, device: torch.device, patched: bool) -> tuple[Layout, ...]:
-        captured = self._captured_layouts(dtype, device)
-        stored = [table[name] for table, name in self._places]
-        own = [tensor for position, tensor in enumerate(stored) if position not in captured]
-        for tensor in own:
+    def _stored(self) -> list[Any]:
+        return list(map(getitem, self._tables, self._names))
+
+    def _work_out_layout(self, stored: list[torch.Tensor], patched: bool) -> None:
+        for tensor in stored:
             if type(tensor) not in PLAIN_TENSORS:
                 raise Uncompilable(f"its weights are of the unknown type {type(tensor).__name__}")
         self.layers_cast = (
             patched
             or any(map(host.is_paged, self._layers))
-            or any(tensor.device != device for tensor in own)
-            or (any(tensor.dtype in _FP8 for tensor in own) and not host.compiles_fp8(device))
+            or any(tensor.device != self.device for tensor in stored)
+            or (any(tensor.dtype in _FP8 for tensor in stored) and not host.compiles_fp8(self.device))
         )
         cast = {position for places in self._layers.values() for position in places.values() if self.layers_cast}
-        return tuple(
-            captured.get(position) or (tensor.shape, dtype if position in cast else tensor.dtype)
-            for position, tensor in enumerate(stored)
-        )
-
-    def _captured_layouts(self, dtype: torch.dtype, device: torch.device) -> dict[int, Layout]:
-        """A packed weight tells its true shape only when unpacked, so that is done once for each sampler run."""
-        if (dtype, device) not in self._captured:
-            try:
-                self._captured[dtype, device] = {
-                    position: (tensor.shape, tensor.dtype)
-                    for layer, (kind, positions) in self._foreign.items()
-                    for position, tensor in zip(
-                        positions, capture_weights(layer, kind, dtype, device, examines=True), strict=True
-                    )
-                }
-            except Uncompilable as reason:
-                self._captured[dtype, device] = str(reason)
-        if isinstance(found := self._captured[dtype, device], str):
-            raise Uncompilable(found)
-        return found
+        layout = [(tensor.shape, self.dtype if at in cast else tensor.dtype) for at, tensor in enumerate(stored)]
+        for position, *_, layouts in self._captured:
+            layout[position:position] = layouts
+        self._layout, self._patched = tuple(layout), patched
+        self._is_direct = not (self.layers_cast or self._captured) and all(map(torch.Tensor.is_contiguous, stored))
+        self._guards = _TensorGuards(*stored, dynamic_dims_sizes=None, dynamic_dims_strides=None)

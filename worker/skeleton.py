@@ -1,20 +1,47 @@
 """Rebuilds a block from its description, with random numbers for weights and inputs."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from ..contract.values import OPAQUE, decode, frozen, resolve
+from ..backends.opaque_linear import Layer, opaque_linear
+from ..contract.values import OPAQUE, decode, dtype_name, frozen, resolve
 from .options import Hidden
 
 Slot = tuple[dict[str, Any], str]
 
 
+class _OpaqueLinear(torch.nn.Module):
+    """A block may ask whether it has a weight or a bias, but a trace that looks into one fails."""
+
+    def __init__(self, number: int, description: dict[str, Any]) -> None:
+        super().__init__()
+        self._number = number
+        self.in_features, self.out_features = description["opaque"]
+        self.weight, self.bias = (object() if name in description["has"] else None for name in ("weight", "bias"))
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        result: torch.Tensor = opaque_linear(input, self._number, self.out_features)
+        return result
+
+
+def _random_linear(in_features: int, out_features: int, device: torch.device) -> Layer:
+    @functools.cache
+    def weight(dtype: torch.dtype) -> torch.Tensor:
+        return random_tensors([([out_features, in_features], dtype_name(dtype))], device, weights=True)[0]
+
+    return lambda input: torch.nn.functional.linear(input, weight(input.dtype))
+
+
 class Skeleton:
-    def __init__(self, description: dict[str, Any]) -> None:
+    def __init__(self, description: dict[str, Any], device: torch.device) -> None:
+        self._device = device
         self._slots: list[Slot] = []
+        self.opaque_layers: list[Layer] = []
+        """Exact ones, in place of those that only the server has."""
         self.module = self._build(description)
 
     def bind(self, weights: Sequence[torch.Tensor]) -> None:
@@ -27,6 +54,10 @@ class Skeleton:
         return [{name: id(value) for name, value in table.items()} for table in tables]
 
     def _build(self, description: dict[str, Any]) -> torch.nn.Module:
+        if "opaque" in description:
+            layer = _OpaqueLinear(len(self.opaque_layers), description)
+            self.opaque_layers.append(_random_linear(layer.in_features, layer.out_features, self._device))
+            return layer
         cls = resolve(*description["class"])
         if not issubclass(cls, torch.nn.Module):
             raise TypeError(f"{cls.__name__} is not a module")
@@ -52,8 +83,8 @@ def random_tensors(
 ) -> list[torch.Tensor]:
     generator = torch.Generator(device).manual_seed(int(weights))
     tensors = []
-    for shape, dtype_name in layouts:
-        dtype = getattr(torch, dtype_name)
+    for shape, name in layouts:
+        dtype = getattr(torch, name)
         if not dtype.is_floating_point:
             tensors.append(torch.full(shape, dtype == torch.bool, dtype=dtype, device=device))
             continue

@@ -1,6 +1,5 @@
 """Times an artifact against the block that it replaces."""
 
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 
 from .. import backends
 from ..contract import messages
+from ..contract.clock import synchronised_clock
 from .trace import Trace
 
 _ROUNDS = range(3, 30)
@@ -34,8 +34,6 @@ def run(task: messages.TimingTask, folder: Path, on_stage: Callable[[str], None]
 
 
 def _seconds(function: Callable[[], object], device: torch.device) -> float:
-    started = time.perf_counter()
+    started = synchronised_clock(device)
     function()
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter() - started
+    return synchronised_clock(device) - started

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..backends.opaque_linear import CALL_LAYERS
 from ..contract import Uncompilable
 from ..contract.carry import Position, Window, find_carry, with_carry
 from ..contract.messages import Guards, Request
@@ -35,7 +36,8 @@ class Trace:
         self.inputs = random_tensors(request["inputs"], device, weights=False)
         self.weights = random_tensors(request["weights"], device, weights=True)
         self._call = request["call"]
-        self._skeleton = Skeleton(request["skeleton"])
+        self._skeleton = Skeleton(request["skeleton"], device)
+        CALL_LAYERS.set(self._skeleton.opaque_layers)
         self._reads = Reads(request["options"])
         self._stand_ins = StandIns(request["opaque_attention"])
         self._code = CodeWatch()

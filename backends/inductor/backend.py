@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from .. import attention as attention  # artifacts call the op that it registers
 from ..interface import Backend, Handle, Missing, Program, Recipe, UnsupportedError
 from ..source import source_digest
 from . import processor, toolchain

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
+from ..attention import call_as_the_block_did, run_chosen_kernel
 from ..interface import Handle, Program
+from ..opaque_linear import call_layer
 from .cpu.calls import NAMESPACE, Kernels
 from .library import Library
 from .pool import POOL
@@ -49,6 +51,10 @@ def wrapper_globals() -> dict[str, Any]:
         "empty_strided_cuda": _guards._empty_strided_cuda,
         "get_raw_stream": getattr(torch._C, "_cuda_getCurrentRawStream", None),  # torch's CPU builds have none
         "reinterpret_tensor": _guards._reinterpret_tensor,
+        # Kiln's ops are Python, and a way through torch's dispatcher and back takes longer than a kernel's launch.
+        "kiln_attention": run_chosen_kernel,
+        "kiln_opaque_attention": call_as_the_block_did,
+        "kiln_opaque_linear": call_layer,
         "assert_tensor_metadata": _assert_tensor_metadata,
         **{name: getattr(_guards, name) for name in dir(_guards) if name.startswith(("assert_", "copy_"))},
     }

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from .cpu.calls import NAMESPACE
 
 _TUNED_OP = re.compile(rf"torch\.ops\.{NAMESPACE}\.(\w+)\.default\(")
+_PYTHON_OP = re.compile(r"torch\.ops\.kiln\.(\w+)\.default\(")
 _KERNEL_DECLARATION = re.compile(r'extern "C"[^;{]*?\bvoid\s+kernel\(')
 
 
@@ -38,6 +39,7 @@ def split_module(generated: str, provided_names: Collection[str]) -> WrapperSour
     call = next(node for node in ast.walk(module) if isinstance(node, ast.FunctionDef) and node.name == "call")
     call.args.args = [argument for argument in call.args.args if argument.arg != "self"]
     python = _TUNED_OP.sub(rf"{NAMESPACE}.\1(", ast.unparse(call)) + "\n"
+    python = _PYTHON_OP.sub(r"kiln_\1(", python)
     for name in triton:
         python = python.replace(f"{name}.run(", f"{name}(")
     if unknown := _globals_read(python) - {NAMESPACE, *kernels, *triton, *provided_names, *vars(builtins)}:

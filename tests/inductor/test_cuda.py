@@ -93,7 +93,7 @@ def test_kernels_become_cubins_that_the_wrapper_launches(launcher, tmp_path, mon
     handle = build(program, inputs, "wrapper", tmp_path)
 
     assert {path.suffix for path in tmp_path.iterdir()} == {".py", ".cubin"}
-    assert "torch.ops.kiln.attention" in Path(tmp_path, "wrapper.py").read_text()
+    assert "kiln_attention(" in Path(tmp_path, "wrapper.py").read_text()
     assert any(str(2**31 - 1) in str(guard.expr) for guard in shape_env(program).guards), "32-bit indices are assumed"
 
     run_on_host_memory(monkeypatch)

@@ -91,13 +91,15 @@ def test_weights_stay_whole_until_they_are_given_back_and_nothing_stays_pinned(o
 
     module = paged_block(ops.disable_weight_init.Linear, fits)
     expected = [module[0].weight, module[0].bias, -module[1].weight, module[1].bias]
-    block, after_use = Block(module), []
+    block, after_use = Block(module, torch.float32, CARD), []
     with card(Stream() if has_stream else None):
-        block.weights.layout(torch.float32, CARD)
-        taken = block.weights.take(torch.float32, CARD, after_use)
+        block.weights.layout()
+        taken = block.weights.take(after_use)
         assert list(map(torch.equal, taken, expected)) == [True] * 4
         for give_back in after_use:
             give_back()
     assert [layer._v[0].pins for layer in module] == [0, 0]
     assert all(layer._v_signature == (b"pages" if fits else None) for layer in module)
-    assert block.is_current(), "what paging notes on a layer must not look like a change of the block"
+    assert block.is_current(torch.float32, CARD), (
+        "what paging notes on a layer must not look like a change of the block"
+    )

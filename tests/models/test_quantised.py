@@ -93,47 +93,59 @@ def test_gguf_style_norms_without_weights_stay_in_their_block(server, backend):
     )
 
 
-def assert_only_linear_layers_run_in_eager(server, loader, backend, full_precision):
+def assert_layers_keep_their_products(server, loader, backend, full_precision, model="sd15"):
     """Rounding the activations turns a difference of one bit into one as large as the rounding itself.
 
     So the twins can be no closer than that, and the products are counted to show that Kiln left them as they were.
     """
     renders = []
-    for loras in ([], [lora("sd15", strength=2)]):
-        graph = loaded_by(loader, backend, before=loras, after=[("WatchQuantisedProducts", {})])
+    for loras in ([], [lora(model, strength=2)]):
+        graph = loaded_by(loader, backend, model, before=loras, after=[("WatchQuantisedProducts", {})])
         renders.append(render_twins(server, graph=graph))
         _, with_kiln, _, without_kiln = server.post("/tests/counts")
-        assert with_kiln == without_kiln > 40
+        assert with_kiln == without_kiln > 20
     bare, patched = renders
     rounding = relative_error(bare.eager_latent, full_precision)
     assert relative_error(patched.eager_latent, bare.eager_latent) > 4 * rounding
     assert patched.compiles == 0
     for twins in renders:
         assert twins.error < 1.5 * rounding
-        assert "its own way to multiply" in twins.report
-        # In each of two steps: both halves of five ResBlocks, two skip connections and eight projections.
-        assert twins.compiled == 2 * (2 * 5 + 2 + 8), twins.report
         assert not twins.failures
+        rows = [row for row in twins.report.splitlines() if row.endswith("calls compiled") or "calls compiled, " in row]
+        uncompiled = {row.split()[0].rstrip(":") for row in rows if "not compiled" in row}
+        if backend == "inductor":
+            # A layer that stands alone has nothing around it to compile.
+            assert uncompiled <= {"Linear"}, twins.report
+            assert any("Block" in row for row in rows), twins.report
+        else:
+            assert "cannot call layers that have their own way to multiply" in twins.report
+            # In each of two steps: both halves of five ResBlocks, two skip connections and eight projections.
+            assert twins.compiled == 2 * (2 * 5 + 2 + 8), twins.report
 
 
 @pytest.mark.parametrize(
     "weights", [fast_fp8, *(pytest.param(weights, marks=pytest.mark.slow) for weights in (scaled_fp8, fp8_tensors))]
 )
-def test_layers_that_multiply_in_fp8_are_left_to_eager(server, backend, weights):
+def test_layers_that_multiply_in_fp8_go_on_doing_so(server, backend, weights):
     stock, inputs = weights(server)
     full_precision = server.render(loaded_by((stock, inputs), None, kiln=None, plain_branch=False, report=False)).latent
-    assert_only_linear_layers_run_in_eager(server, ("LoaderOnFp8Card", inputs), backend, full_precision)
+    assert_layers_keep_their_products(server, ("LoaderOnFp8Card", inputs), backend, full_precision)
+
+
+def test_a_transformer_whose_layers_all_multiply_in_fp8_is_compiled_around_them(server):
+    loader = "LoaderOnFp8Card", {"unet_name": model_file("wan").name, "weight_dtype": "fp8_e4m3fn_fast"}
+    assert_layers_keep_their_products(server, loader, "inductor", server.render(workflow("wan")).latent, "wan")
 
 
 @pytest.mark.slow
-def test_layers_that_multiply_in_int8_are_left_to_eager(server, backend, comfyui):
+def test_layers_that_multiply_in_int8_go_on_doing_so(server, backend, comfyui):
     from comfy.quant_ops import QUANT_ALGOS
 
     if "int8_tensorwise" not in QUANT_ALGOS:
         pytest.skip("This ComfyUI has no int8 format.")
     inputs = quantised_file(server, "int8_tensors", torch.int8, "weight_scale", layer_format="int8_tensorwise")
     full_precision = server.render(workflow("sd15")).latent
-    assert_only_linear_layers_run_in_eager(server, ("UNETLoader", inputs), backend, full_precision)
+    assert_layers_keep_their_products(server, ("UNETLoader", inputs), backend, full_precision)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Which modules are compiled whole, and which of them share an artifact."""
 
 import pytest
+import torch
 from torch import nn
 
 
@@ -50,6 +51,7 @@ def test_blocks_that_only_note_their_number_are_equal(comfyui):
     settings = {"operation_settings": {"operations": comfy.ops.disable_weight_init}}
     noting = [JointTransformerBlock(number, 64, 2, 2, 16, 2.0, 1e-5, True, **settings) for number in (1, 2)]
     reading = [VaceWanAttentionBlock("t2v_cross_attn", 64, 64, 2, block_id=number, **settings) for number in (1, 2)]
-    assert [Described(block).obstacle for block in (*noting, *reading)] == [None] * 4
-    assert len({Described(block).digest for block in noting}) == 1
-    assert len({Described(block).digest for block in reading}) == 2
+    blocks = [Described(block, torch.float32, torch.device("cpu")) for block in (*noting, *reading)]
+    assert [block.obstacle for block in blocks] == [None] * 4
+    assert len({block.digest for block in blocks[:2]}) == 1
+    assert len({block.digest for block in blocks[2:]}) == 2

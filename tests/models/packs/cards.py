@@ -43,10 +43,10 @@ class CardWithoutFp8:
             execution = next(module for name, module in sys.modules.items() if name.endswith(".runtime.execution"))
             as_program_inputs = execution.as_program_inputs
 
-            def refusing_fp8(tensors, device):
-                if any(tensor.dtype == torch.float8_e4m3fn for tensor in tensors):
+            def refusing_fp8(tensors, weights):
+                if any(weight.dtype == torch.float8_e4m3fn for weight in weights):
                     raise RuntimeError("This card has no fp8.")
-                return as_program_inputs(tensors, device)
+                return as_program_inputs(tensors, weights)
 
             with (
                 mock.patch.object(execution.host, "compiles_fp8", return_value=False),
