@@ -42,6 +42,8 @@ class Recipe:
     """Further flags for `effort=high`."""
     calls_back: bool = True
     """Whether its artifacts can call `kiln::opaque_attention` and `kiln::opaque_linear`, which are Python."""
+    replayable: bool = False
+    """Whether its artifacts do nothing but launch kernels on torch's current stream, as a CUDA graph requires."""
 
 
 @dataclass(frozen=True)

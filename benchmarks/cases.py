@@ -1,6 +1,6 @@
 """What is measured, and who takes part. Every server of a case gets ComfyUI's fastest settings for its precision."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -14,6 +14,7 @@ class Contender:
     """A peer's node."""
     cpu_only: bool = False
     gpu_only: bool = False
+    flags: tuple[str, ...] = ()
 
 
 def _kiln(name: str, backend: str, gpu_only: bool = False, **options: str) -> Contender:
@@ -24,6 +25,8 @@ def _kiln(name: str, backend: str, gpu_only: bool = False, **options: str) -> Co
 
 
 EAGER, KILN = "eager", "inductor"
+DISPATCH = "dispatch"
+"""A case of its own kind: Kiln's time in a region call."""
 CONTENDERS = {
     contender.name: contender
     for contender in (
@@ -35,10 +38,11 @@ CONTENDERS = {
         _kiln("tensorrt", "tensorrt", gpu_only=True),
         _kiln("auto", "auto"),
         _kiln("dynamic", "inductor", shapes="dynamic"),
+        replace(_kiln("high", "inductor", gpu_only=True, effort="high"), flags=("--disable-cuda-malloc",)),
         _kiln("int8", "inductor", precision="int8"),
     )
 }
-_PEERS = ("core", "openvino", "iree", "tensorrt")
+_PEERS = ("core", "openvino", "iree", "tensorrt", "high")
 
 
 @dataclass(frozen=True)
@@ -52,15 +56,16 @@ class Case:
     times_starts: bool = False
     """Whether to time the first picture after a restart and at a new size too."""
     is_vae: bool = False
+    weight_dtype: str = "default"
+    """The loader's widget. Any other is for a GPU."""
 
-    @property
-    def flags(self) -> list[str]:
-        return ["--use-pytorch-cross-attention", f"--{self.precision}-{'vae' if self.is_vae else 'unet'}"]
+    def flags(self, *, keeps_on_card: bool) -> list[str]:
+        precision = f"--{self.precision}-{'vae' if self.is_vae else 'unet'}"
+        return ["--use-pytorch-cross-attention", precision, *["--highvram"] * keeps_on_card]
 
-    @property
-    def model_nodes(self) -> list[tuple[str, dict[str, Any]]]:
+    def model_nodes(self, *, on_gpu: bool) -> list[tuple[str, dict[str, Any]]]:
         # On a CPU the flag alone stores bf16 weights and still computes in fp32.
-        return [] if self.precision == "fp32" else [("ModelComputeDtype", {"dtype": self.precision})]
+        return [] if on_gpu or self.precision == "fp32" else [("ModelComputeDtype", {"dtype": self.precision})]
 
 
 CASES = {
@@ -68,6 +73,7 @@ CASES = {
     "sd15-bf16": Case("sd15-full", "sd15", "bf16", (*_PEERS, "dynamic"), times_starts=True),
     "flux-fp32": Case("flux-slice", "flux", "fp32", (*_PEERS, "auto")),
     "flux-bf16": Case("flux-slice", "flux", "bf16", (*_PEERS, "dynamic", "int8")),
+    "flux-fp8": Case("flux-slice", "flux", "bf16", ("core",), weight_dtype="fp8_e4m3fn_fast"),
     "sdxl-bf16": Case("sdxl-slice", "sdxl", "bf16"),
     "wan-bf16": Case("wan-slice", "wan", "bf16"),
     "vae-fp32": Case("sd15", "sd15", "fp32", ("iree", "tensorrt"), is_vae=True),

@@ -36,6 +36,8 @@ class Settings:
     test_models: bool
     visitors: list[str] | None
     """Only these, of those that a case names."""
+    paged: bool
+    """Whether ComfyUI manages VRAM as it does by default. Keeping the weights on the card is faster."""
 
 
 @dataclass
@@ -82,23 +84,26 @@ class _Side:
         # Core's cache outlives a restart, as Kiln's does, and starts empty too.
         env = {"TORCHINDUCTOR_CACHE_DIR": self._folder / "inductor"}
         has_kiln = self._contender.kiln is not None
-        return ComfyServer(self._folder, flags=self._case.flags, env=env, kiln=has_kiln, extra_packs=[NODES])
+        flags = [*self._case.flags(keeps_on_card=has_gpu() and not self._settings.paged), *self._contender.flags]
+        return ComfyServer(self._folder, flags=flags, env=env, kiln=has_kiln, extra_packs=[NODES])
 
     def graph(self, steps: int = 1, seed: int = 0, wider: int = 0, counted: bool = False) -> Graph:
         case, contender, size = self._case, self._contender, self._settings.size
         if case.is_vae:
             return vae_workflow(case.model, "VAEDecode", size=size, kiln=contender.kiln)
         node = ("HarnessCountFlops", {}) if counted else contender.node
-        return workflow(
+        graph = workflow(
             case.test_model if self._settings.test_models else case.model,
             size=(size + wider, size),
             steps=steps,
             seed=seed,
             kiln=contender.kiln,
             options=contender.options,
-            before=case.model_nodes,
+            before=case.model_nodes(on_gpu=has_gpu()),
             after=[node] if node else [],
         )
+        graph["loader"]["inputs"]["weight_dtype"] = case.weight_dtype
+        return graph
 
     def render(self, graph: Graph) -> tuple[Result, float]:
         started = time.perf_counter()

@@ -15,6 +15,7 @@ _LABELS = {
     "tensorrt": "Kiln tensorrt",
     "auto": "Kiln auto",
     "dynamic": "Kiln inductor, dynamic",
+    "high": "Kiln inductor, high effort",
     "int8": "Kiln inductor, int8",
     "core": "TorchCompileModel",
     "openvino": "OpenVINO",
@@ -34,15 +35,18 @@ def write_results(
         "cases": [asdict(entry) for entry in measurements],
     }
     (folder / "benchmark.json").write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
-    groups = {
-        entry.case: {_label(row): row.seconds for row in entry.figures if not row.failure} for entry in measurements
-    }
-    # By location, as the pack's root must stay off the path.
-    runpy.run_path(str(PACK_ROOT / "runtime" / "chart.py"))["bar_chart"](groups).save(folder / "benchmark.png")
-    dispatch = _table(
-        ("Block", "Kiln's own time in a call"), [(name, f"{us:.0f} µs") for name, us in dispatch_us.items()]
-    )
-    text = f"{_markdown(measurements, settings, hardware)}\n\n{dispatch}"
+    sections = []
+    if measurements:
+        groups = {
+            entry.case: {_label(row): row.seconds for row in entry.figures if not row.failure} for entry in measurements
+        }
+        # By location, as the pack's root must stay off the path.
+        runpy.run_path(str(PACK_ROOT / "runtime" / "chart.py"))["bar_chart"](groups).save(folder / "benchmark.png")
+        sections.append(_markdown(measurements, settings, hardware))
+    if dispatch_us:
+        rows = [(name, f"{us:.0f} µs") for name, us in dispatch_us.items()]
+        sections.append(_table(("Block", "Kiln's own time in a call"), rows))
+    text = "\n\n".join(sections)
     (folder / "benchmark.md").write_text(text + "\n", encoding="utf-8")
     return text
 

@@ -10,7 +10,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
 from bootstrap import enter_environment
-from cases import CASES, CONTENDERS, EAGER, KILN
+from cases import CASES, CONTENDERS, DISPATCH, EAGER, KILN
 from locations import GENERATED
 
 # Installed without what it lists: numpy is there already, and its telemetry is not wanted.
@@ -26,14 +26,23 @@ def positive(text: str) -> int:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     visitors = [name for name in CONTENDERS if name not in (EAGER, KILN)]
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="default: all")
+    parser.add_argument("--cases", nargs="+", choices=[DISPATCH, *CASES], help="default: all that suit the device")
     parser.add_argument("--beside", nargs="*", choices=visitors, help="who joins eager and Inductor (default: all)")
     parser.add_argument("--rounds", type=positive, default=3, help="timed renders for each ratio (default: 3)")
     parser.add_argument("--steps", type=positive, help="steps in a timed render (default: 1 on a CPU, 20 on a GPU)")
     parser.add_argument("--size", type=positive, default=512, help="width and height in pixels (default: 512)")
+    parser.add_argument("--paged", action="store_true", help="on a GPU, use dynamic VRAM in place of --highvram")
     parser.add_argument("--output", type=Path, metavar="DIR", default=GENERATED / "benchmark", help="for the results")
     parser.add_argument("--test-models", action="store_true", help="use the tests' small models, for a quick trial")
     return parser.parse_args()
+
+
+def time_dispatch() -> dict[str, float]:
+    print(DISPATCH, flush=True)
+    script = subprocess.run(
+        [sys.executable, Path(__file__).with_name("dispatch.py")], stdout=subprocess.PIPE, check=True
+    )
+    return dict(json.loads(script.stdout.splitlines()[-1]))
 
 
 def main() -> None:
@@ -43,19 +52,23 @@ def main() -> None:
     for name in [name for name in os.environ if name.startswith("KILN_")]:
         del os.environ[name]
     # These need the packages that the set-up installs.
-    from harness import RenderError, ServerError, hardware_name
-    from measure import Settings, default_steps, measure
+    from harness import RenderError, ServerError, hardware_name, has_gpu
+    from measure import Measurement, Settings, default_steps, measure
     from report import write_results
 
     steps = arguments.steps or default_steps()
-    settings = Settings(arguments.size, steps, arguments.rounds, arguments.test_models, arguments.beside)
-    print("dispatch", flush=True)
-    dispatch = subprocess.run(
-        [sys.executable, Path(__file__).with_name("dispatch.py")], stdout=subprocess.PIPE, check=True
+    settings = Settings(
+        arguments.size, steps, arguments.rounds, arguments.test_models, arguments.beside, arguments.paged
     )
-    dispatch_us = json.loads(dispatch.stdout.splitlines()[-1])
-    measurements, failed, tables = [], [], ""
-    for name in arguments.cases:
+    names = arguments.cases or [
+        DISPATCH,
+        *(name for name in CASES if has_gpu() or CASES[name].weight_dtype == "default"),
+    ]
+    dispatch_us = time_dispatch() if DISPATCH in names else {}
+    measurements: list[Measurement] = []
+    failed = []
+    tables = write_results(arguments.output, measurements, dispatch_us, settings, hardware_name())
+    for name in [name for name in names if name != DISPATCH]:
         try:
             measurements.append(measure(name, settings))
         except (RenderError, ServerError) as error:
@@ -64,7 +77,7 @@ def main() -> None:
             failed.append(name)
         else:
             tables = write_results(arguments.output, measurements, dispatch_us, settings, hardware_name())
-    if measurements:
+    if tables:
         print(f"\n{tables}\n\nWritten to {arguments.output}")
     if failed:
         raise SystemExit(f"Failed: {', '.join(failed)}")

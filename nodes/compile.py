@@ -116,7 +116,7 @@ class KilnOptions(io.ComfyNode):
                     "effort",
                     options=list(choices.EFFORTS),
                     optional=True,
-                    tooltip="high lets GPU compilers time many kernels and keep the best. Builds take far longer.",
+                    tooltip="On a GPU, high tunes kernels and uses CUDA graphs, for longer builds and some more VRAM.",
                 ),
             ],
             outputs=[OPTIONS.Output(display_name="options")],

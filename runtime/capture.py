@@ -75,7 +75,7 @@ class _Capture(TorchFunctionMode):
     def _kept(self, weight: torch.Tensor) -> torch.Tensor:
         if weight.dtype != self._probe.dtype:
             raise _NotOrdinary
-        if not _computes_as_plain(type(weight)):
+        if not computes_as_plain(type(weight)):
             return self._unpacked(weight)
         weight = weight.as_subclass(torch.Tensor)
         # A layer gives an offloaded weight's buffer back before it returns.
@@ -93,7 +93,7 @@ class _Capture(TorchFunctionMode):
         return unpacked
 
 
-def _computes_as_plain(cls: type) -> bool:
+def computes_as_plain(cls: type) -> bool:
     """A subclass that only carries notes, such as a file format's, does."""
     own = [base for base in cls.__mro__ if base not in (*torch.Tensor.__mro__, nn.Parameter)]
     return not any(hook in vars(base) for base in own for hook in ("__torch_function__", "__torch_dispatch__"))

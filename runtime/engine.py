@@ -7,6 +7,7 @@ from collections import Counter, deque
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from ..contract import messages
 from ..store import Entry, sweep_scratch
@@ -26,6 +27,7 @@ from .worker_process import Answer
 
 if TYPE_CHECKING:
     from .artifact import Artifact
+    from .cuda_graphs import CudaGraphs
     from .report import RunReport
 
 _KEPT_REPORTS = 16
@@ -47,6 +49,8 @@ class Engine:
         self.jobs = JobList()
         self.queue = BuildQueue(self)
         self.artifacts: dict[str, Artifact] = {}
+        self.cuda_graphs: WeakKeyDictionary[object, CudaGraphs] = WeakKeyDictionary()
+        """By model."""
         self.reports: deque[RunReport] = deque(maxlen=_KEPT_REPORTS)
         self.built_here: set[str] = set()
         self.misses: set[str] = set()

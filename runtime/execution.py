@@ -16,13 +16,19 @@ from ..contract.values import encode, frozen
 from . import host, quarantine
 from .artifact import Artifact
 from .call import Call, as_program_inputs
+from .cuda_graphs import CudaGraphs
 from .guards import Options
 from .swap import Forward
 from .weights import Weights
 
 
 def execute(
-    artifact: Artifact, call: Call, weights: Weights, options: Options, recorder: quarantine.CrashRecorder
+    artifact: Artifact,
+    call: Call,
+    weights: Weights,
+    options: Options,
+    recorder: quarantine.CrashRecorder,
+    graphs: CudaGraphs | None,
 ) -> Sequence[torch.Tensor]:
     """The artifact's flat outputs. The call's own tensors are left as they are."""
     assert artifact.program is not None
@@ -33,7 +39,9 @@ def execute(
     try:
         inputs = as_program_inputs(call.tensors, weights.take(after_use))
         recorder.running[:] = artifact.label
-        return artifact.program(inputs)
+        if graphs is None:
+            return artifact.program(inputs)
+        return graphs.run(artifact.program, call.layout, inputs, len(call.tensors))
     finally:
         recorder.running[:] = quarantine.NOTHING
         CALL_OPTIONS.reset(options_token)

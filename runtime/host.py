@@ -67,6 +67,21 @@ def attention_is_special(options: dict[str, Any] | None, has_bool_mask: bool) ->
     return name != "attention_pytorch" if has_bool_mask else name not in _EXACT_ATTENTION
 
 
+def has_cuda() -> bool:
+    return bool(comfy.model_management.get_torch_device().type == "cuda")
+
+
+def obstacle_to_cuda_graphs() -> str:
+    """What this server would have to be started with, if anything."""
+    # Under cudaMallocAsync a recording that fails aborts the process.
+    if torch.cuda.get_allocator_backend() != "native":
+        return "CUDA graphs need --disable-cuda-malloc"
+    # ComfyUI's other kernels look at free memory, or have never been recorded.
+    if comfy_attention.optimized_attention is not comfy_attention.attention_pytorch:
+        return "CUDA graphs need --use-pytorch-cross-attention"
+    return ""
+
+
 def plain_layer_class(name: str) -> type:
     found: type = getattr(comfy.ops.disable_weight_init, name)
     return found

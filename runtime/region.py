@@ -132,7 +132,9 @@ class Region:
     def _verify(self, route: Route, artifact: Artifact, call: Call, forward: Forward) -> Any:
         """The artifact's outputs, if they are right and serve as this call's result."""
         self._run.step.is_steady = False
-        options = without_override(call.options)
+        assert self._block is not None
+        weights, options = self._block.weights, without_override(call.options)
+        weights.page_in()
         reference = run_reference(
             artifact, call, lambda *args, **kwargs: self._eager(forward, *args, **kwargs), options
         )
@@ -145,9 +147,8 @@ class Region:
         artifact.drop_files()
         if outputs is None:
             return None
-        assert self._block is not None
         # A layer that rounds its input to 8 bits turns a difference in the last bit into one as large as that rounding.
-        precision = "int8" if self._block.weights.opaque_layers else artifact.entry.key.parts["precision"]
+        precision = "int8" if weights.opaque_layers else artifact.entry.key.parts["precision"]
         comparison = reference.judge(outputs, call, precision)
         if not comparison.acceptable:
             self._run.reject(route, "mismatch", "verify", str(comparison))
@@ -158,24 +159,28 @@ class Region:
 
     def _execute(self, route: Route, artifact: Artifact, call: Call, options: Any, forward: Forward) -> Any:
         assert self._block is not None
+        run = self._run
+        graphs = run.cuda_graphs if route.replayable and not run.step.is_audit else None
         try:
-            return execute(artifact, call, self._block.weights, options, self._run.engine.crash_recorder)
+            return execute(artifact, call, self._block.weights, options, run.engine.crash_recorder, graphs)
         except (Uncompilable, host.Interrupt):
             raise
         except Exception as error:
             # The traceback would keep the failed call's memory alive.
             cause, is_memory = f"{type(error).__name__}: {error}".splitlines()[0], host.is_out_of_memory(error)
         backends.backend(artifact.backend).release_memory()
+        if run.cuda_graphs is not None:
+            run.cuda_graphs.clear()
         if is_memory:
             host.empty_device_cache()
             advice = "Use a smaller size or batch, or fewer ControlNets. The next run tries the artifact again."
             assert route.supply is not None
             failure = Failure("memory", artifact.backend, artifact.region, "run", cause, advice)
             failure = route.supply.documented(failure, artifact.entry)
-            self._run.engine.jobs.add_failed(failure)
+            run.engine.jobs.add_failed(failure)
             route.fall_back(failure.explain(), failure)
             return None
         # If eager raises too, the call is at fault and not the artifact. ComfyUI then shows eager's error.
         run_reference(artifact, call, lambda *args, **kwargs: self._eager(forward, *args, **kwargs), options)
-        self._run.reject(route, "crash", "run", cause)
+        run.reject(route, "crash", "run", cause)
         return None

@@ -67,11 +67,16 @@ class RunReport:
     prompt_id: str | None
     rows: list[Row]
     choices: dict[str, tuple[Any, str]]
+    graph_note: str
+    """How many calls ran as CUDA graphs, or why none did, if they were asked for."""
 
     @classmethod
-    def of(cls, model: str, routes: Iterable[Route], choices: dict[str, tuple[Any, str]]) -> "RunReport":
+    def of(
+        cls, model: str, routes: Iterable[Route], choices: dict[str, tuple[Any, str]], graph_note: str
+    ) -> "RunReport":
         falls_back = choices["on_failure"][0] != "error"
-        return cls(model, host.prompt_id(), [Row.of(route, falls_back=falls_back) for route in routes], choices)
+        rows = [Row.of(route, falls_back=falls_back) for route in routes]
+        return cls(model, host.prompt_id(), rows, choices, graph_note)
 
     def reasons(self) -> set[str]:
         """Other than failures, which have a warning of their own."""
@@ -80,7 +85,8 @@ class RunReport:
     def _calls(self) -> str:
         compiled = sum(row.compiled_calls for row in self.rows)
         total = compiled + sum(row.eager_calls for row in self.rows)
-        return f"{self.model}: {compiled} of {total} region calls ran compiled"
+        note = f" ({self.graph_note})" if self.graph_note else ""
+        return f"{self.model}: {compiled} of {total} region calls ran compiled{note}"
 
     def _speedup(self) -> float | None:
         """Of the compiled regions together, each weighed by its time in eager."""

@@ -24,6 +24,8 @@ class Route:
     supply: Supply | None = None
     descends: bool = False
     """Whether the block's parts are compiled in its place."""
+    replayable: bool = False
+    """Whether the artifact may run as a CUDA graph."""
     failure: Failure | None = None
     applies: Callable[[Options], bool] = _always
     verification: Verification | None = None

@@ -62,7 +62,7 @@ class Router:
             route.descends, route.reason = True, f"this backend cannot call {callee}"
             return route
         supplies = [Supply(self._engine, offer, request, self._shapes_mode, self._known_keys) for offer in offers]
-        search = _Search(route, call, cls, position, f"{position} {block.digest}")
+        search = _Search(route, call, cls, position, f"{position} {block.digest}", calls_back=bool(callee))
         while self._look(search, supplies):
             pass
         return route
@@ -179,13 +179,15 @@ class Router:
             engine.cache_hits += artifact.entry.id not in engine.built_here
         route.artifact, route.supply, route.reason = artifact, supply, ""
         route.applies = lambda options: artifact.guards.miss(options) is None
+        route.replayable = supply.recipe_of(artifact.entry).replayable and not search.calls_back
         return False
 
 
 class _Search:
     """One call's way to its route."""
 
-    def __init__(self, route: Route, call: Call, cls: type, position: str, owner: str) -> None:
+    def __init__(self, route: Route, call: Call, cls: type, position: str, owner: str, *, calls_back: bool) -> None:
+        self.calls_back = calls_back
         self.route, self.call, self.cls, self.position, self.owner = route, call, cls, position, owner
         self.ordered: set[Supply] = set()
         self.timed: set[Artifact] = set()

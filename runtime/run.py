@@ -14,6 +14,7 @@ from .. import backends
 from ..contract.comparison import all_finite
 from . import host
 from .choices import AUTO, Choices
+from .cuda_graphs import CudaGraphs
 from .engine import Engine
 from .failure import Failure, KilnError
 from .region import Region
@@ -48,6 +49,7 @@ class Run:
         engine.notice_retry()
         engine.queue.before_sampling(may_unload=may_unload)
         self.router = Router(engine, choices)
+        self.cuda_graphs = self._cuda_graphs()
         modules = find_regions(model)
         self._regions = [Region(self, module, f"{index} of {len(modules)}") for index, module in enumerate(modules, 1)]
         self._routes: dict[Hashable, dict[object, list[Route]]] = {}
@@ -55,6 +57,15 @@ class Run:
         self._checks_results = True
         self.step = Step()
         self.is_in_step = False
+
+    def _cuda_graphs(self) -> CudaGraphs | None:
+        is_wanted = self.choices.options is not None and self.choices.options.effort == "high" and host.has_cuda()
+        obstacle = host.obstacle_to_cuda_graphs() if is_wanted else ""
+        self._graph_note = obstacle
+        if is_wanted and not obstacle:
+            return self.engine.cuda_graphs.setdefault(self.model, CudaGraphs())
+        self.engine.cuda_graphs.pop(self.model, None)
+        return None
 
     def routes_of(self, block_digest: str, weights: Hashable) -> dict[object, list[Route]]:
         """Equal blocks share their routes."""
@@ -164,7 +175,8 @@ class Run:
         routes = list(self._all_routes())
         for name in {route.supply.offer.name for route in routes if route.supply}:
             backends.backend(name).release_memory()
-        report = RunReport.of(type(self.model).__name__, routes, self.choices.in_force(self.engine.settings))
+        note = self._graph_note if self.cuda_graphs is None else self.cuda_graphs.end_run()
+        report = RunReport.of(type(self.model).__name__, routes, self.choices.in_force(self.engine.settings), note)
         for reason in report.reasons() - {reason for earlier in self.engine.reports for reason in earlier.reasons()}:
             log.info("Kiln: part of %s ran uncompiled: %s.", report.model, reason)
         self.engine.reports.append(report)

@@ -168,12 +168,15 @@ class Supply:
         job = Job(offer.name, self.request["region"], recipe)
         return Order(name, self.request, offer.name, host.worker_setup(offer.device), offer.circumstances, job)
 
+    def recipe_of(self, entry: Entry) -> Recipe:
+        """An artifact from another machine's cache may come from a recipe that cannot be built here."""
+        name = entry.meta["recipe"]
+        return next((recipe for recipe in self.offer.recipes if recipe.name == name), Recipe(name))
+
     def documented(self, failure: Failure, entry: Entry) -> Failure:
         """The failure of a built artifact, with a reproducer of its build."""
         offer = self.offer
-        name = entry.meta["recipe"]
-        recipe = next((recipe for recipe in offer.recipes if recipe.name == name), Recipe(name))
-        task = self._rung(entry.key, recipe).task
+        task = self._rung(entry.key, self.recipe_of(entry)).task
         setup = host.worker_setup(offer.device)
         folder = self._engine.write_reproducer(failure, task, setup, offer.circumstances, offer.key_parts)
         return replace(failure, reproducer=str(folder or ""))

@@ -10,7 +10,7 @@ from torch import nn
 from ..contract import Uncompilable
 from ..contract.values import PLAIN_TENSORS
 from . import host
-from .capture import capture_weights
+from .capture import capture_weights, computes_as_plain
 
 Layout = tuple[torch.Size, torch.dtype]
 
@@ -78,14 +78,20 @@ class Weights:
             tensors[position:position] = capture_weights(layer, kind, dtype, device)
         if tuple([(tensor.shape, tensor.dtype) for tensor in tensors]) != self._layout:
             raise Uncompilable("a patch changes the shape or type of a weight")
-        return [(tensor if tensor.device == device else tensor.to(device)).contiguous() for tensor in tensors]
+        return [_plain_on(device, tensor) for tensor in tensors]
+
+    def page_in(self) -> None:
+        """Dynamic VRAM hands out a LoRA's exact result once, and from then on its copy rounded to the stored type."""
+        for layer in filter(host.is_paged, self._layers):
+            if (give_back := host.borrow_weights(layer, self.dtype, self.device)[1]) is not None:
+                give_back()
 
     def _stored(self) -> list[Any]:
         return list(map(getitem, self._tables, self._names))
 
     def _work_out_layout(self, stored: list[torch.Tensor], patched: bool) -> None:
         for tensor in stored:
-            if type(tensor) not in PLAIN_TENSORS:
+            if type(tensor) not in PLAIN_TENSORS and not _only_carries_notes(tensor):
                 raise Uncompilable(f"its weights are of the unknown type {type(tensor).__name__}")
         self.layers_cast = (
             patched
@@ -98,5 +104,17 @@ class Weights:
         for position, *_, layouts in self._captured:
             layout[position:position] = layouts
         self._layout, self._patched = tuple(layout), patched
-        self._is_direct = not (self.layers_cast or self._captured) and all(map(torch.Tensor.is_contiguous, stored))
+        are_ready = all(type(tensor) in PLAIN_TENSORS and tensor.is_contiguous() for tensor in stored)
+        self._is_direct = are_ready and not (self.layers_cast or self._captured)
         self._guards = _TensorGuards(*stored, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+
+def _only_carries_notes(tensor: torch.Tensor) -> bool:
+    """A loader for a packed format may leave its tensor type on the small weights that it does not pack."""
+    return tensor.is_floating_point() and computes_as_plain(type(tensor)) and tensor.shape == tensor.size()
+
+
+def _plain_on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    if type(tensor) not in PLAIN_TENSORS:
+        tensor = tensor.as_subclass(torch.Tensor)
+    return (tensor if tensor.device == device else tensor.to(device)).contiguous()

@@ -23,7 +23,7 @@ _GPU_TUNING = (
 
 _RECIPES = {
     "cpu": (Recipe("wrapper", tuple(f"rewrite.{name}=true" for name in REWRITES)), Recipe("aoti")),
-    "cuda": (Recipe("wrapper", tuning=_GPU_TUNING), Recipe("aoti", tuning=_GPU_TUNING)),
+    "cuda": (Recipe("wrapper", tuning=_GPU_TUNING, replayable=True), Recipe("aoti", tuning=_GPU_TUNING)),
 }
 
 

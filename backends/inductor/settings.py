@@ -10,6 +10,7 @@ _COMMON = {
     "deterministic": True,  # no choice that changes bits is left to a timing
     "fallback_random": True,
     "cpp.dynamic_threads": True,
+    "triton.descriptive_names": False,  # Triton shortens a long name in its cache, where Inductor then misses it
     "aot_inductor.enable_line_tables": False,
 }
 

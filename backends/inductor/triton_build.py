@@ -16,8 +16,7 @@ def compile_triton(name: str, source: str, folder: Path) -> tuple[dict[str, Any]
     chosen = autotuner.launchers[0].config if autotuner.launchers else autotuner.configs[0]
     with config.patch(use_static_cuda_launcher=True, strict_static_cuda_launcher=True):
         compiled = autotuner._precompile_config(chosen)
-    # A kernel's name can be longer than Windows allows in a path.
-    file = f"kernel_{name.rpartition('_')[2]}.{'hsaco' if torch.version.hip else 'cubin'}"
+    file = f"{name}.{'hsaco' if torch.version.hip else 'cubin'}"
     (folder / file).write_bytes(compiled.kernel.cubin_raw)
     return {"name": name, "file": file, "shared_bytes": compiled.kernel.shared}, _launcher(name, compiled)
 

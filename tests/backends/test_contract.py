@@ -80,14 +80,14 @@ def artifact_for(backend_name, device, recipes, comfyui, tmp_path_factory):
         if symbolic:
             shapes[examples[0]] = dict.fromkeys((0, 2, 3), torch.export.Dim.AUTO)
             shapes[examples[1]] = dict.fromkeys((0, 1), torch.export.Dim.AUTO)
-        folder = tmp_path_factory.mktemp(backend_name)
+        (folder := tmp_path_factory.mktemp(backend_name) / "built").mkdir()
         with torch.no_grad():
             program = torch.export.export(
                 Block(attention), tuple(examples), dynamic_shapes=shapes if symbolic else None, strict=False
             )
             job = backends.Build(program, examples, recipe.name, recipe.flags, folder, lambda stage: None)
             handle = json.loads(json.dumps(backends.builder(backend_name)(job)))
-        moved = folder.rename(folder.with_name(folder.name + "-stored"))
+        moved = folder.rename(folder.with_name("stored"))
         return Artifact(backends.backend(backend_name).load(moved, handle, device), device, dtype)
 
     def get(dtype):

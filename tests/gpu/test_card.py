@@ -1,15 +1,19 @@
 """What only a graphics card can show, with ComfyUI's own defaults: half precision, its allocator and its paging."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from harness import ComfyServer, has_gpu, lora, relative_error
+from support.quantised import fast_fp8, fp8_tensors, gguf_style, int8_tensors, loaded_by, plain_fp8, scaled_fp8
 from support.twins import render_twins, settle
 
 pytestmark = pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
 
 # Both sides round to 16 bits, each in its own order.
-TOLERANCES = {"sd15-two-levels": 0.02, "sdxl": 0.02, "flux": 0.03, "wan": 0.02}
+TOLERANCES = {"sd15": 0.02, "sd15-two-levels": 0.02, "sdxl": 0.02, "flux": 0.03, "wan": 0.02}
 
 
 def assert_close_and_compiled(twins, model):
@@ -19,7 +23,7 @@ def assert_close_and_compiled(twins, model):
     return twins
 
 
-@pytest.mark.parametrize("model", TOLERANCES)
+@pytest.mark.parametrize("model", ["sd15-two-levels", "sdxl", "flux", "wan"])
 def test_half_precision_follows_a_lora_however_the_weights_are_kept(tmp_path, model):
     for index, flags in enumerate(([], ["--highvram"], ["--novram"])):
         with ComfyServer(tmp_path, flags=flags) as server:
@@ -27,7 +31,7 @@ def test_half_precision_follows_a_lora_however_the_weights_are_kept(tmp_path, mo
             patched = assert_close_and_compiled(render_twins(server, model, before=[lora(model, 3.0)]), model)
         assert relative_error(patched.eager_latent, bare.eager_latent) > 3 * TOLERANCES[model]
         assert patched.compiles == 0
-        assert (bare.compiles > 0) == (index == 0)
+        assert (bare.compiles > 0) == (index == 0), bare.report
 
 
 def test_background_builds_wait_for_the_sampler_and_auto_times_them(tmp_path):
@@ -42,10 +46,46 @@ def test_background_builds_wait_for_the_sampler_and_auto_times_them(tmp_path):
     assert second.compiles == 0
 
 
-def test_high_effort_builds_anew(tmp_path):
-    with ComfyServer(tmp_path) as server:
-        normal, high = (
-            assert_close_and_compiled(render_twins(server, "wan", options={"effort": effort}), "wan")
-            for effort in ("normal", "high")
+@pytest.mark.parametrize("flags", [[], ["--highvram"]], ids=["paged", "resident"])
+def test_high_effort_replays_cuda_graphs_that_follow_the_weights(tmp_path, flags):
+    model = "sd15"
+
+    def render(effort="high", **settings):
+        twins = render_twins(server, model, steps=5, options={"effort": effort}, **settings)
+        assert bool(re.search(r"\([1-9]\d* as CUDA graphs", twins.report)) == (effort == "high"), twins.report
+        return assert_close_and_compiled(twins, model)
+
+    with ComfyServer(tmp_path, flags=["--disable-cuda-malloc", *flags]) as server:
+        bare = render()
+        for change in ({"before": [lora(model, 3.0)]}, {"checkpoint_seed": 1}):
+            assert relative_error(render(**change).eager_latent, bare.eager_latent) > 3 * TOLERANCES[model]
+        assert np.array_equal(render().latent, bare.latent)
+        server.post("/free", {"unload_models": True, "free_memory": True})
+        assert np.array_equal(render().latent, bare.latent)
+        assert render("normal").compiles > 0
+
+
+def test_high_effort_says_what_cuda_graphs_need(tmp_path):
+    with ComfyServer(tmp_path, flags=["--cuda-malloc"]) as server:
+        twins = render_twins(server, "wan", steps=5, options={"effort": "high"})
+    assert "CUDA graphs need --disable-cuda-malloc" in assert_close_and_compiled(twins, "wan").report
+
+
+@pytest.mark.parametrize("weights", [plain_fp8, fast_fp8, scaled_fp8, fp8_tensors, int8_tensors, gguf_style])
+def test_quantised_weights_whose_first_use_has_a_lora(tmp_path, weights):
+    packs = [Path(__file__).parents[1] / "models" / "packs" / "packed_weights.py"]
+    with ComfyServer(tmp_path, extra_packs=packs) as server:
+        loader = weights(server)
+        # ComfyUI rounds a LoRA into paged weights after their first use, so only later renders are twins.
+        first, patched, bare = (
+            render_twins(server, graph=loaded_by(loader, "inductor", before=loras))
+            for loras in ([lora("sd15", 3.0)], [lora("sd15", 3.0)], [])
         )
-    assert high.compiles == normal.compiles > 0
+        rounding = relative_error(bare.eager_latent, render_twins(server).eager_latent)
+    assert relative_error(patched.eager_latent, bare.eager_latent) > 4 * rounding
+    for twins in (first, patched, bare):
+        assert not twins.failures
+        assert twins.compiled > 0
+        assert "Block: not compiled" not in twins.report
+    assert max(patched.error, bare.error) < max(1.5 * rounding, TOLERANCES["sd15"])
+    assert patched.compiles == bare.compiles == 0

@@ -1,63 +1,12 @@
 """Quantised weights through a real server, against the eager twin, without a LoRA and with one."""
 
-import json
-
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 
-from harness import add_node, lora, model_file, relative_error, workflow
+from harness import has_gpu, lora, model_file, relative_error, workflow
+from support.quantised import fast_fp8, fp8_tensors, gguf_style, int8_tensors, loaded_by, plain_fp8, scaled_fp8
 from support.twins import render_twins
 
-FP8 = torch.float8_e4m3fn
-
-
-def quantised_file(server, name, dtype, scale_key, *, extra_tensors=None, layer_format=None):
-    """sd15 with every linear weight in `dtype`, and its scale under `scale_key`."""
-    tensors = load_file(model_file("sd15").ensure())
-    layers = [key.removesuffix(".weight") for key, tensor in tensors.items() if tensor.ndim == 2]
-    for layer in layers:
-        weight = tensors[f"{layer}.weight"].float()
-        scale = weight.abs().max() / 127
-        tensors[f"{layer}.weight"] = (weight / scale if dtype is FP8 else (weight / scale).round()).to(dtype)
-        tensors[f"{layer}.{scale_key}"] = scale
-        if layer_format == "float8_e4m3fn":
-            tensors[f"{layer}.input_scale"] = torch.tensor(0.1)
-    formats = {"layers": {layer: {"format": layer_format} for layer in layers}}
-    path = server.folder / "models" / "diffusion_models" / f"{name}.safetensors"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # ComfyUI may still have an earlier copy mapped.
-    if not path.exists():
-        metadata = {"_quantization_metadata": json.dumps(formats)} if layer_format else None
-        save_file(tensors | (extra_tensors or {}), path, metadata)
-    return {"unet_name": path.name, "weight_dtype": "default"}
-
-
-def plain_fp8(server):
-    return "UNETLoader", {"unet_name": model_file("sd15").name, "weight_dtype": "fp8_e4m3fn"}
-
-
-def fast_fp8(server):
-    return "UNETLoader", {"unet_name": model_file("sd15").name, "weight_dtype": "fp8_e4m3fn_fast"}
-
-
-def scaled_fp8(server):
-    marker = {"scaled_fp8": torch.zeros(0, dtype=FP8)}
-    return "UNETLoader", quantised_file(server, "scaled", FP8, "scale_weight", extra_tensors=marker)
-
-
-def fp8_tensors(server):
-    return "UNETLoader", quantised_file(server, "fp8_tensors", FP8, "weight_scale", layer_format="float8_e4m3fn")
-
-
-def gguf_style(server):
-    return "PackedLoader", {"unet_name": model_file("sd15").name}
-
-
-def loaded_by(loader, backend, model="sd15", **arguments):
-    graph = workflow(model, **{"kiln": {"backend": backend}, "plain_branch": True, "report": True, **arguments})
-    add_node(graph, "loader", loader[0], **loader[1])
-    return graph
+pytestmark = pytest.mark.skipif(has_gpu(), reason="a card has no fp8 products in fp32, so tests/gpu covers these")
 
 
 def full_precision_copies(server, loader, backend, **arguments):
@@ -143,9 +92,8 @@ def test_layers_that_multiply_in_int8_go_on_doing_so(server, backend, comfyui):
 
     if "int8_tensorwise" not in QUANT_ALGOS:
         pytest.skip("This ComfyUI has no int8 format.")
-    inputs = quantised_file(server, "int8_tensors", torch.int8, "weight_scale", layer_format="int8_tensorwise")
     full_precision = server.render(workflow("sd15")).latent
-    assert_layers_keep_their_products(server, ("UNETLoader", inputs), backend, full_precision)
+    assert_layers_keep_their_products(server, int8_tensors(server), backend, full_precision)
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from harness import MAIN, PLAIN, add_node, lora, model_file, relative_error
+from harness import MAIN, PLAIN, add_node, has_gpu, lora, model_file, relative_error
 from harness.graphs import sampler_id
 from support.servers import patch
 from support.twins import TOLERANCE, render_twins, twin_workflow, wait_for
@@ -59,6 +59,7 @@ def test_a_weight_that_is_patched_at_each_call(server, kiln):
     server.post("/free", {"unload_models": True, "free_memory": True})
 
 
+@pytest.mark.skipif(has_gpu(), reason="tests/gpu offloads for real")
 def test_a_lora_on_a_partly_loaded_model(server, kiln):
     plain = render_twins(server, kiln=kiln)
     assert_follows(render_twins(server, kiln=kiln, before=[A], after=[patch("partial_load", 0.3)]), plain)

@@ -68,7 +68,8 @@ def image_prompt(model, strength):
 def attention_override(model, strength):
     def override(function, *args, **kwargs):
         _count()
-        return torch.from_numpy(function(*args, **kwargs).numpy() * strength)
+        result = function(*args, **kwargs)
+        return torch.from_numpy(result.cpu().numpy() * strength).to(result.device)
 
     model.model_options["transformer_options"]["optimized_attention_override"] = override
 
