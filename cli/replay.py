@@ -15,8 +15,6 @@ from .context import CommandError, Context, add_common_arguments
 from .devices import usable_device
 from .numbers import at_least
 
-BEFORE_COMPILER = ("start", "export")
-
 
 def add_replay_arguments(parser: argparse.ArgumentParser, timeout_help: str) -> None:
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="a reproducer that you trust, or its name")

@@ -9,10 +9,10 @@ from typing import Any
 from ..contract import messages
 from ..runtime.choices import DEFAULT_TIMEOUT_S
 from ..runtime.reproducer import graph_files, scrubbed
-from ..runtime.worker_process import Answer
+from ..runtime.worker_process import BEFORE_COMPILER, Answer
 from ..watchdog import Usage
 from .context import FAILED, CommandError
-from .replay import BEFORE_COMPILER, Replay
+from .replay import Replay
 from .shrink import Pipeline, fewest, gist, shortest_range
 
 Cut = tuple[int, int]

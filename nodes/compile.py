@@ -1,5 +1,6 @@
 """The compile nodes and their options. Saved workflows depend on ids, input names and widget order."""
 
+import logging
 from typing import Any
 
 from comfy_api.latest import io
@@ -7,75 +8,95 @@ from comfy_api.latest import io
 from .. import backends
 from ..runtime import choices
 from ..runtime.choices import Choices, Options
+from ..runtime.failure import KilnError
 
 CATEGORY = "Kiln"
 OPTIONS = io.Custom("KILN_OPTIONS")
 
 
-def _compile_schema(node_id: str, title: str, kind: Any, name: str) -> Any:
-    return io.Schema(
-        node_id=node_id,
-        display_name=f"Kiln Compile {title}",
-        category=CATEGORY,
-        description=f"Makes the {title} faster with compiled code. Compilers run in a supervised child process.",
-        inputs=[
-            kind.Input(name),
-            io.Combo.Input(
-                "backend",
-                options=[choices.AUTO, *backends.NAMES],
-                tooltip="auto keeps, for each block, whatever it measured fastest on this machine, eager included.",
-            ),
-            io.Combo.Input(
-                "mode",
-                options=list(choices.MODES),
-                tooltip="background renders uncompiled until a build is ready. wait pauses for the build.",
-            ),
-            io.Combo.Input(
-                "on_failure",
-                options=list(choices.ON_FAILURE),
-                tooltip="fallback renders uncompiled and warns. error ends the prompt with the reason.",
-            ),
-            OPTIONS.Input("options", optional=True, tooltip="Limits and shapes, from a Kiln Options node."),
-        ],
-        outputs=[kind.Output()],
-        hidden=[io.Hidden.unique_id],
-    )
+class _CompileNode(io.ComfyNode):
+    TITLE: str
+    KIND: Any
+    INPUT: str
 
-
-class KilnCompileModel(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> Any:
-        return _compile_schema("KilnCompileModel", "Model", io.Model, "model")
+        return io.Schema(
+            node_id=f"KilnCompile{cls.TITLE}",
+            display_name=f"Kiln Compile {cls.TITLE}",
+            category=CATEGORY,
+            description=f"Makes the {cls.TITLE} faster with code that is compiled in a supervised child process.",
+            inputs=[
+                cls.KIND.Input(cls.INPUT),
+                io.Combo.Input(
+                    "backend",
+                    options=[choices.AUTO, *backends.NAMES],
+                    tooltip="auto keeps, for each block, whatever it measured fastest on this machine, eager included.",
+                ),
+                io.Combo.Input(
+                    "mode",
+                    options=list(choices.MODES),
+                    tooltip="background renders uncompiled until a build is ready. wait pauses for the build.",
+                ),
+                io.Combo.Input(
+                    "on_failure",
+                    options=list(choices.ON_FAILURE),
+                    tooltip="fallback renders uncompiled and warns. error ends the prompt with the reason.",
+                ),
+                OPTIONS.Input("options", optional=True, tooltip="Limits and shapes, from a Kiln Options node."),
+            ],
+            outputs=[cls.KIND.Output()],
+            hidden=[io.Hidden.unique_id],
+        )
 
     @classmethod
-    def execute(cls, model: Any, **widgets: Any) -> Any:
+    def execute(cls, **inputs: Any) -> Any:
+        from ..runtime import host
+
+        source = inputs.pop(cls.INPUT)
+        chosen = Choices(**inputs, node_id=cls.hidden.unique_id)
+        # Asked before the rest of the runtime is imported, which could not be relied on then.
+        if (reason := host.not_understood()) is None:
+            return io.NodeOutput(cls.wrap(source, chosen))
+        if chosen.on_failure == "error":
+            raise KilnError(f"Kiln: {reason}.")
+        logging.getLogger("kiln").warning("Kiln: the %s runs uncompiled: %s.", cls.TITLE, reason)
+        host.show_on_node(chosen.node_id, f"Uncompiled\n{reason}")
+        return io.NodeOutput(source)
+
+    @staticmethod
+    def wrap(source: Any, chosen: Choices) -> Any:
+        raise NotImplementedError
+
+
+class KilnCompileModel(_CompileNode):
+    TITLE, KIND, INPUT = "Model", io.Model, "model"
+
+    @staticmethod
+    def wrap(source: Any, chosen: Choices) -> Any:
         from ..runtime.wrap_model import wrap_model
 
-        return io.NodeOutput(wrap_model(model, Choices(**widgets, node_id=cls.hidden.unique_id)))
+        return wrap_model(source, chosen)
 
 
-class KilnCompileVAE(io.ComfyNode):
-    @classmethod
-    def define_schema(cls) -> Any:
-        return _compile_schema("KilnCompileVAE", "VAE", io.Vae, "vae")
+class KilnCompileVAE(_CompileNode):
+    TITLE, KIND, INPUT = "VAE", io.Vae, "vae"
 
-    @classmethod
-    def execute(cls, vae: Any, **widgets: Any) -> Any:
+    @staticmethod
+    def wrap(source: Any, chosen: Choices) -> Any:
         from ..runtime.wrap_vae import wrap_vae
 
-        return io.NodeOutput(wrap_vae(vae, Choices(**widgets, node_id=cls.hidden.unique_id)))
+        return wrap_vae(source, chosen)
 
 
-class KilnCompileControlNet(io.ComfyNode):
-    @classmethod
-    def define_schema(cls) -> Any:
-        return _compile_schema("KilnCompileControlNet", "ControlNet", io.ControlNet, "control_net")
+class KilnCompileControlNet(_CompileNode):
+    TITLE, KIND, INPUT = "ControlNet", io.ControlNet, "control_net"
 
-    @classmethod
-    def execute(cls, control_net: Any, **widgets: Any) -> Any:
+    @staticmethod
+    def wrap(source: Any, chosen: Choices) -> Any:
         from ..runtime.wrap_controlnet import wrap_controlnet
 
-        return io.NodeOutput(wrap_controlnet(control_net, Choices(**widgets, node_id=cls.hidden.unique_id)))
+        return wrap_controlnet(source, chosen)
 
 
 class KilnOptions(io.ComfyNode):

@@ -18,7 +18,7 @@ from .failure import Failure
 from .jobs import Job, Order, Rung
 from .outages import is_general
 from .progress import progress_text
-from .worker_process import Answer, WorkerProcess, automatic_memory_cap
+from .worker_process import BEFORE_COMPILER, Answer, WorkerProcess, automatic_memory_cap
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -173,7 +173,7 @@ class Attempts:
         failure = replace(failure, reproducer=str(folder or ""))
         order.failure = order.failure or failure
         # Another recipe cannot help with what happened before the compiler ran. Other sizes might.
-        before_compiler = answer.stage in ("start", "export")
+        before_compiler = answer.stage in BEFORE_COMPILER
         if is_general(failure):
             order.rungs = []
         else:

@@ -9,6 +9,7 @@ from .. import backends
 from ..contract.messages import BuildTask, Request
 from ..contract.values import encode
 from ..watchdog import Limits
+from .cache import GB
 from .choices import DEFAULT_TIMEOUT_S
 from .ladder import ladder
 from .settings import Settings
@@ -62,7 +63,7 @@ def _examine(settings: Settings, temp: Path, device: torch.device, name: str) ->
     }
     try:
         with WorkerProcess({"comfyui": None, "arguments": {}}, temp) as worker:
-            answer = worker.run(task, owner_limits(settings))
+            answer = worker.run(task, _owner_limits(settings))
     except OSError as error:
         return Finding(name, "failed", f"no files could be written in {temp}: {error.strerror or error}")
     if problem := answer.cause or answer.record.get("declined"):
@@ -71,8 +72,8 @@ def _examine(settings: Settings, temp: Path, device: torch.device, name: str) ->
     return Finding(name, "works", f"{done} with the recipe {recipe.name}", tuple(f"optional, {fix}" for fix in fixes))
 
 
-def owner_limits(settings: Settings) -> Limits:
-    memory_bytes = int(settings.memory_gb * 2**30) if settings.memory_gb else automatic_memory_cap()
+def _owner_limits(settings: Settings) -> Limits:
+    memory_bytes = int(settings.memory_gb * GB) if settings.memory_gb else automatic_memory_cap()
     return Limits(settings.timeout_s or DEFAULT_TIMEOUT_S, memory_bytes, settings.stall_s)
 
 

@@ -38,11 +38,14 @@ _LOADER_PREFIXES = ("_v_", "_pin", "_comfy_graph")
 _LOADER_SUFFIXES = ("_lowvram_function", "_comfy_model_dtype")
 
 _EXACT_ATTENTION = {f"attention_{name}" for name in ("basic", "sub_quad", "split", "pytorch", "xformers", "flash")}
+_OLDEST_TORCH = "2.8"
 _NEEDED = {comfy.ops: ("cast_bias_weight", "uncast_bias_weight", "run_every_op"), comfy_attention: ("wrap_attn",)}
 
 
 def not_understood() -> str | None:
-    """Why this ComfyUI is too old or too new for Kiln, if it is."""
+    """Why this ComfyUI or its torch is too old or too new for Kiln, if it is."""
+    if torch.__version__ < _OLDEST_TORCH:
+        return f"Kiln needs torch {_OLDEST_TORCH} or newer, and this is {torch.__version__}"
     for module, names in _NEEDED.items():
         for name in names:
             if not hasattr(module, name):

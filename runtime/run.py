@@ -192,7 +192,7 @@ def _reason_to_stand_aside() -> str | None:
         return "autocast is on"
     if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
         return "a hook is registered for all modules"
-    return host.not_understood()
+    return None
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:

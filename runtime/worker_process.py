@@ -15,6 +15,8 @@ from ..watchdog import Child, Limits, Outcome, Usage, available_memory
 PACK_ROOT = Path(__file__).resolve().parents[1]
 INTERMEDIATES_VARIABLE = "KILN_INTERMEDIATES"
 """Names a folder in which compilers keep their headers and object files from one worker to the next."""
+BEFORE_COMPILER = ("start", "export")
+"""The stages in which no backend has had a say yet."""
 _KINDS = {"error": "compiler", "done": "crash"}
 _LONGEST_LINE = 300
 _FREE_MEMORY_SHARE = 0.8

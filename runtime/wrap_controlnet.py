@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from .choices import Choices
 from .engine import engine
 from .failure import KilnError
+from .mixin import mix_in
 from .run import Run
-from .wrap_vae import mixed_class
 
 if TYPE_CHECKING:
     from comfy.controlnet import ControlNet as _Base
@@ -22,7 +22,7 @@ class _CompiledControlNet(_Base):
 
     def copy(self) -> Any:
         """Every node that applies a ControlNet copies it, into a class that the copy method names itself."""
-        return _attach(super().copy(), self.kiln_choices)
+        return mix_in(_CompiledControlNet, super().copy(), self.kiln_choices)
 
     def get_control(self, *args: Any, **kwargs: Any) -> Any:
         if self._kiln_run is None:
@@ -36,19 +36,13 @@ class _CompiledControlNet(_Base):
         super().cleanup()
 
 
-def _attach(control: Any, choices: Choices) -> Any:
-    control.__class__ = mixed_class(_CompiledControlNet, control.__class__)
-    control.kiln_choices = choices
-    return control
-
-
 def wrap_controlnet(control: Any, choices: Choices) -> Any:
     from comfy.controlnet import ControlNet
 
     if engine().settings.mode == "off":
         return control
     if isinstance(control, ControlNet):
-        return _attach(control.copy(), choices)
+        return mix_in(_CompiledControlNet, control.copy(), choices)
     reason = f"Kiln: a {type(control).__name__} is not a ControlNet that Kiln can compile."
     if choices.on_failure == "error":
         raise KilnError(reason)

@@ -2,11 +2,12 @@
 
 import copy
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from .choices import Choices
 from .engine import engine
+from .mixin import mix_in
 from .run import Run
 
 
@@ -42,15 +43,7 @@ class _CompiledVAE:
         return self._through_kiln("encode_tiled", *args, **kwargs)
 
 
-@cache
-def mixed_class(mixin: type, cls: type) -> type:
-    return cls if issubclass(cls, mixin) else type(cls.__name__, (mixin, cls), {})
-
-
 def wrap_vae(vae: Any, choices: Choices) -> Any:
     if engine().settings.mode == "off":
         return vae
-    compiled = copy.copy(vae)
-    compiled.__class__ = mixed_class(_CompiledVAE, vae.__class__)
-    compiled.kiln_choices = choices
-    return compiled
+    return mix_in(_CompiledVAE, copy.copy(vae), choices)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import torch
 
+from ..cpu_features import cpu_features
 from ..interface import Backend, Handle, Missing, Program, Recipe, UnsupportedError
 from ..source import source_digest
 from . import processor, toolchain
@@ -48,7 +49,7 @@ class InductorBackend:
             "system": " ".join([platform.system(), platform.machine(), *platform.libc_ver()]).strip(),
             "python": sysconfig.get_python_version(),
             # A GPU artifact holds host code too.
-            "cpu": " ".join([cpu.vectors, *(["amd"] if cpu.is_amd else []), *processor.features()]),
+            "cpu": " ".join([cpu.vectors, *(["amd"] if cpu.is_amd else []), *cpu_features()]),
         }
         if device.type == "cuda":
             gpu = torch.cuda.get_device_properties(device)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import platform
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
+
+from ..cpu_features import cpu_features, cpuinfo
 
 
 @dataclass(frozen=True)
@@ -27,17 +28,8 @@ class Processor:
 
 
 def _vendor_text() -> str:
-    if platform.system() == "Linux":
-        with Path("/proc/cpuinfo").open() as lines:
-            return next((line for line in lines if line.startswith("vendor_id")), "")
     # platform.processor() starts a process everywhere but on Windows.
-    return platform.processor() if platform.system() == "Windows" else ""
-
-
-@functools.cache
-def features() -> tuple[str, ...]:
-    """The instruction set extensions that compiled code may rely on."""
-    return tuple(sorted(name for name, value in torch.cpu.get_capabilities().items() if value is True))
+    return platform.processor() if platform.system() == "Windows" else cpuinfo("vendor_id")
 
 
 @functools.cache
@@ -46,7 +38,7 @@ def this_processor() -> Processor:
     return Processor(
         vectors=vectors,
         is_amd="AuthenticAMD" in _vendor_text(),
-        has_bf16="avx512_bf16" in features(),
-        has_vnni=("avx512_vnni" if vectors == "AVX512" else "avx_vnni") in features(),
-        has_amx="amx_bf16" in features(),
+        has_bf16="avx512_bf16" in cpu_features(),
+        has_vnni=("avx512_vnni" if vectors == "AVX512" else "avx_vnni") in cpu_features(),
+        has_amx="amx_bf16" in cpu_features(),
     )

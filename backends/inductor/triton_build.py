@@ -24,13 +24,15 @@ def compile_triton(name: str, source: str, folder: Path) -> tuple[dict[str, Any]
 def _launcher(name: str, compiled: Any) -> str:
     kernel = compiled.kernel
     _, parameters, absent = compiled._get_arg_lists(kernel.arg_names, kernel.declared_constexprs)
+    # torch 2.8 counts the block sizes among them, though the wrapper passes none.
+    parameters = [parameter for parameter in parameters if parameter not in compiled.config.kwargs]
     passed = [
         argument
         for index, argument in enumerate(kernel.arg_names)
         if index not in kernel.full_constexprs and argument not in absent
     ]
     # Triton appends pointers to scratch memory, which these kernels do not use.
-    scratch = 2 if torch.version.hip else kernel.has_global_scratch + kernel.has_profile_scratch
+    scratch = 2 if torch.version.hip else kernel.has_global_scratch + getattr(kernel, "has_profile_scratch", 0)
     grid = GridExpr.from_meta(compiled.inductor_meta, compiled.config)
     launch = (
         f"gpu_functions[{name!r}], {grid.x_grid}, {grid.y_grid}, {grid.z_grid}, {kernel.num_warps}, {kernel.shared}, "

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ..cpu_features import cpu_features
 from ..interface import UnsupportedError
 
 WORKER_STACK_BYTES = 1 << 20
@@ -54,8 +55,7 @@ class Target:
     def describe(self) -> str:
         if self.kind != "cpu":
             return f"{self.kind} {self.chip}".strip()
-        features = sorted(name for name, value in torch.cpu.get_capabilities().items() if value is True)
-        return " ".join(["cpu", platform.machine(), *features])
+        return " ".join(["cpu", platform.machine(), *cpu_features()])
 
 
 def find_target(device: torch.device, name: str | None = None) -> Target:

@@ -9,12 +9,13 @@ from torch._inductor import config
 from torch.nn import functional
 
 from comfyui_kiln.backends.attention import as_sdpa
+from comfyui_kiln.backends.cpu_features import cpu_features
 from comfyui_kiln.backends.inductor.cpp import Compiler
 from comfyui_kiln.backends.inductor.cpu import calls
 from comfyui_kiln.backends.inductor.cpu.calls import COMPUTE_TYPES, STORAGE_TYPES, Kernels
 from comfyui_kiln.backends.inductor.cpu.library import compile_kernels
 from comfyui_kiln.backends.inductor.pool import Pool
-from comfyui_kiln.backends.inductor.processor import features, this_processor
+from comfyui_kiln.backends.inductor.processor import this_processor
 from comfyui_kiln.backends.inductor.settings import inductor_settings
 from comfyui_kiln.backends.int8 import as_aten
 from inductor.programs import error, weight
@@ -52,7 +53,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def kernels(request):
-    if not this_processor().is_x86 or not NEEDED_FEATURES.get(request.param, set()) <= set(features()):
+    if not this_processor().is_x86 or not NEEDED_FEATURES.get(request.param, set()) <= set(cpu_features()):
         pytest.skip("this processor lacks the instructions")
     return kernels_for(request.param)
 

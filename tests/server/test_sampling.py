@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from harness import relative_error, workflow
+from harness import lora, relative_error, workflow
 from support.injection import copy_cache, entries, tamper
 from support.servers import patch, start_server, warnings
 from support.twins import TOLERANCE, node_texts, open_jobs, render_twins, settle
@@ -106,3 +106,19 @@ def test_a_wrong_artifact_is_caught(server, cache, tmp_path, model, region, faul
         assert len(warnings(tampered)) == 1
         error = render_twins(tampered, model, kiln={"on_failure": "error"}, options=STATIC, checked=False).result.error
         assert "differs from eager" in error
+
+
+def test_a_comfyui_that_is_not_understood_renders_in_eager_and_says_so(server):
+    server.post("/test/toggle_unknown_comfyui")
+    try:
+        # A LoRA that no other test uses, or ComfyUI would reuse the node's earlier output.
+        settings = {"before": [lora("sd15", 0.123)]}
+        twins = render_twins(server, **settings)
+        stopped = render_twins(server, kiln={"on_failure": "error"}, checked=False, **settings)
+    finally:
+        server.post("/test/toggle_unknown_comfyui")
+    assert twins.compiled == 0
+    assert np.array_equal(twins.latent, twins.eager_latent)
+    reason = "this ComfyUI has no comfy.ldm.modules.attention.wrap_attn"
+    assert any(reason in text for text in node_texts(server))
+    assert reason in stopped.result.error

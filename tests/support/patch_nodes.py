@@ -209,6 +209,15 @@ async def _state(_):
     )
 
 
+@PromptServer.instance.routes.post("/test/toggle_unknown_comfyui")
+async def _toggle_unknown_comfyui(_):
+    """As if an update had renamed a function that Kiln relies on and that sampling can do without."""
+    names = vars(attention)
+    old, new = ("wrap_attn", "renamed") if "wrap_attn" in names else ("renamed", "wrap_attn")
+    names[new] = names.pop(old)
+    return web.json_response({})
+
+
 @PromptServer.instance.routes.post("/test/small_gpu")
 async def _act_as_a_full_gpu(_):
     """Builds now count as needing device memory, of which none is ever free."""

@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Sequence
 
-import torch
-
+from ...cpu_features import cpu_features
 from .writer import Buffer, Expression, Index, Writer, vector
 
 ROWS = 6
-_HAS_AVX512 = bool(torch.cpu.get_capabilities().get("avx512_f"))
+_HAS_AVX512 = "avx512_f" in cpu_features()
 LANES = 64 if _HAS_AVX512 else 16
 """ROWS sums of LANES values fill three quarters of the registers with AVX-512, AVX2 and NEON alike."""
 SQUARE = 16 if _HAS_AVX512 else 8
 """The side of a block that is transposed in registers."""
-MULTIPLIES_PAIRS = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+MULTIPLIES_PAIRS = "avx512_bf16" in cpu_features()
 """Whether one instruction multiplies two pairs of bf16 numbers and adds them to an fp32 sum."""
 
 
