@@ -66,12 +66,18 @@ class Block:
 
         settings = {key: value for key, value in vars(module).items() if is_setting(key)}
         loose = {key: value for key, value in settings.items() if torch.is_tensor(value)}
+        # Under dynamic VRAM a missing bias is a plain attribute, and otherwise an empty parameter.
+        lacks_bias = bool(kind) and "bias" in settings and settings["bias"] is None
+        if lacks_bias:
+            del settings["bias"]
         tensors = []
         for table_name, entries in (("_parameters", module._parameters), ("_buffers", module._buffers), ("", loose)):
             for key, tensor in entries.items():
                 tensors.append((table_name or "__dict__", key, tensor is not None))
                 if tensor is not None:
                     self.weights.add(module, entries if table_name else vars(module), key)
+        if lacks_bias:
+            tensors.append(("_parameters", "bias", False))
         return {
             "class": name,
             "attributes": {

@@ -1,5 +1,6 @@
 """Dispatches the calls of one module."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -135,9 +136,11 @@ class Region:
         assert self._block is not None
         weights, options = self._block.weights, without_override(call.options)
         weights.page_in()
-        reference = run_reference(
-            artifact, call, lambda *args, **kwargs: self._eager(forward, *args, **kwargs), options
-        )
+        eager = partial(self._eager, forward)
+        if call.device.type != "cpu":
+            # Libraries load and choose their kernels on first use, which would count as eager's time.
+            run_reference(artifact, call, eager, options)
+        reference = run_reference(artifact, call, eager, options)
         if not reference.can_judge:
             route.reason = "eager's own result has NaN or infinite values, so there is nothing to compare with"
             return None
@@ -181,6 +184,6 @@ class Region:
             route.fall_back(failure.explain(), failure)
             return None
         # If eager raises too, the call is at fault and not the artifact. ComfyUI then shows eager's error.
-        run_reference(artifact, call, lambda *args, **kwargs: self._eager(forward, *args, **kwargs), options)
+        run_reference(artifact, call, partial(self._eager, forward), options)
         run.reject(route, "crash", "run", cause)
         return None

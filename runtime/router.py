@@ -50,21 +50,18 @@ class Router:
         route = Route(cls.__name__, "×".join(map(str, call.layout[0][0])))
         route.applies = lambda options: patch_names(options) == patches
         offers = [offer for offer in self.offers(call.device) if offer.key_parts]
-        callee = _callee(block, call)
-        if callee and offers and not (offers := [offer for offer in offers if offer.calls_back]):
-            route.descends, route.reason = True, f"this backend cannot call {callee}"
+        calls_back = call.opaque_attention or bool(block.weights.opaque_layers)
+        able = [offer for offer in offers if offer.calls_back]
+        if block.weights.opaque_layers and offers and not able:
+            route.descends, route.reason = True, "this backend cannot call layers that have their own way to multiply"
             return route
+        # Failing these, the others still serve blocks that turn out to have no attention.
+        if block.weights.opaque_layers or (calls_back and any(offer.recipes for offer in able)):
+            offers = able
         supplies = [Supply(self._engine, offer, request, self._shapes_mode, self._known_keys) for offer in offers]
         everyone, builds = self.offers(call.device), self._builds[block.digest]
         search = Search(self._engine, self._choices, everyone, route, call, call.input_names(cls), position, builds)
         search.settle(supplies)
-        if route.supply and route.artifact and not callee:
+        if route.supply and route.artifact and not calls_back:
             route.replayable = route.supply.recipe_of(route.artifact.entry).replayable
         return route
-
-
-def _callee(block: Block, call: Call) -> str:
-    """The Python code that an artifact for this call would have to call, if any."""
-    if call.opaque_attention:
-        return "the attention function that was chosen"
-    return "layers that have their own way to multiply" if block.weights.opaque_layers else ""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .. import backends
+from ..backends.attention import opaque_attention
 from ..contract import Uncompilable, messages
 from ..contract.comparison import all_finite, compare
 from . import errors
@@ -29,6 +30,7 @@ def run(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], None])
     try:
         expected = trace.run_eager()
         program = trace.export(task["dynamic"])
+        _require_callable(program, task)
     except Uncompilable as reason:
         return {"guards": trace.guards(), "declined": str(reason)}
     except Exception as error:
@@ -37,6 +39,7 @@ def run(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], None])
             raise
         traceback.print_exc()
         return {"guards": trace.guards(), "declined": f"it cannot be traced ({errors.describe(error)['detail']})"}
+    casts_to_input = trace.casts_to_input(program)
     precision = task.get("precision", "model")
     lower_precision(program, precision)
     tensors, input_count = [*trace.inputs, *trace.weights], len(trace.inputs)
@@ -56,15 +59,22 @@ def run(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], None])
         _try(backend.load(artifact, handle, trace.device), tensors, input_count, expected, precision)
         backend.release_memory()
 
-    compute_dtype = next((tensor.dtype for tensor in trace.inputs if tensor.is_floating_point()), None)
     sizes = size_guards(program, [tensor.shape for tensor in tensors[:input_count]]) if any(task["dynamic"]) else []
     return {
         "guards": {**trace.guards(), "sizes": sizes},
         "recipe": task["recipe"],
         "handle": handle,
-        "casts_to_input": trace.casts_to(compute_dtype),
+        "casts_to_input": casts_to_input,
         **trace.results,
     }
+
+
+def _require_callable(program: torch.export.ExportedProgram, task: messages.BuildTask) -> None:
+    """Only a trace tells whether a block has any attention."""
+    if program.graph.find_nodes(op="call_function", target=opaque_attention):
+        device = torch.device(task["request"]["device"])
+        if not backends.backend(task["backend"]).recipes(device, task["target"])[0].calls_back:
+            raise Uncompilable("this backend cannot call the attention function that was chosen")
 
 
 def _try(

@@ -40,6 +40,8 @@ class Skeleton:
     def __init__(self, description: dict[str, Any], device: torch.device) -> None:
         self._device = device
         self._slots: list[Slot] = []
+        self.owners: list[torch.nn.Module] = []
+        """The module that holds each weight."""
         self.opaque_layers: list[Layer] = []
         """Exact ones, in place of those that only the server has."""
         self.module = self._build(description)
@@ -73,6 +75,7 @@ class Skeleton:
             table[name] = None
             if filled:
                 self._slots.append((table, name))
+                self.owners.append(module)
         for name, child in description["children"]:
             module._modules[name] = child and self._build(child)
         return module

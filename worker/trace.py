@@ -83,11 +83,14 @@ class Trace:
     def guards(self) -> Guards:
         return {**self._reads.guards(self._code.literals()), "code": self._code_guards}
 
-    def casts_to(self, dtype: torch.dtype | None) -> bool:
-        """Whether every ComfyUI layer took its weights in `dtype`, so that the server can do the casting for them."""
+    def casts_to_input(self, program: torch.export.ExportedProgram) -> bool:
+        """Whether every ComfyUI layer in use took its weights in the inputs' dtype, as the server would cast."""
+        dtype = next((tensor.dtype for tensor in self.inputs if tensor.is_floating_point()), None)
+        weights = program.graph.find_nodes(op="placeholder")[len(self.inputs) :]
+        in_use = {owner for owner, node in zip(self._skeleton.owners, weights, strict=True) if node.users}
         return all(
             self._stand_ins.casts.get(part) == {dtype}
-            for part in self._skeleton.module.modules()
+            for part in in_use
             if hasattr(part, "comfy_cast_weights") and getattr(part, "weight", None) is not None
         )
 

@@ -87,6 +87,12 @@ def load_wrapper(folder: Path, handle: Handle, device: torch.device) -> Program:
     _WrapperLoader(module.__name__, str(folder / WRAPPER_FILE)).exec_module(module)
 
     def run(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        return [output.contiguous() for output in module.call(inputs)]
+        return list(map(torch.Tensor.contiguous, module.call(inputs)))
 
-    return run
+    def run_on_gpu(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        if torch.cuda.current_device() == (device.index or 0):
+            return run(inputs)
+        with torch.cuda.device(device):
+            return run(inputs)
+
+    return run if device.type == "cpu" else run_on_gpu

@@ -38,6 +38,7 @@ def split_module(generated: str, provided_names: Collection[str]) -> WrapperSour
 
     call = next(node for node in ast.walk(module) if isinstance(node, ast.FunctionDef) and node.name == "call")
     call.args.args = [argument for argument in call.args.args if argument.arg != "self"]
+    call.body = [inner for statement in call.body for inner in _without_device_guard(statement)]
     python = _TUNED_OP.sub(rf"{NAMESPACE}.\1(", ast.unparse(call)) + "\n"
     python = _PYTHON_OP.sub(r"kiln_\1(", python)
     for name in triton:
@@ -45,6 +46,13 @@ def split_module(generated: str, provided_names: Collection[str]) -> WrapperSour
     if unknown := _globals_read(python) - {NAMESPACE, *kernels, *triton, *provided_names, *vars(builtins)}:
         raise NotImplementedError(f"Inductor's wrapper needs {', '.join(sorted(unknown))}, which Kiln does not provide")
     return WrapperSource(python, "\n".join(kernels.values()), list(kernels), triton)
+
+
+def _without_device_guard(statement: ast.stmt) -> list[ast.stmt]:
+    """Selecting the device takes as long as several launches. The loader does it, where it is not current already."""
+    if isinstance(statement, ast.With) and ast.unparse(statement.items[0]).startswith("torch.cuda._DeviceGuard("):
+        return [inner for inner in statement.body if not ast.unparse(inner).startswith("torch.cuda.set_device(")]
+    return [statement]
 
 
 def _globals_read(function_source: str) -> set[str]:

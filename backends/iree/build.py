@@ -14,7 +14,8 @@ from .targets import WORKER_STACK_BYTES, Target, find_target
 
 _SOURCE_FILE = "graph.mlir"
 _MODULE_FILE = "module.vmfb"
-_OWN_WORKSPACE = "--iree-torch-externalize-transients"
+# The runtime refuses its own fill command on memory that it has borrowed.
+_BORROWED_MEMORY = ("--iree-torch-externalize-transients", "--iree-stream-emulate-memset")
 _KERNEL_STACK = f"--iree-llvmcpu-stack-allocation-limit={WORKER_STACK_BYTES // 2}"
 
 
@@ -30,7 +31,7 @@ def build(job: Build) -> Handle:
     source.write_text(import_graph(graph), encoding="utf-8")
 
     job.on_stage("compile")
-    required = [*target.compiler_flags(), _OWN_WORKSPACE, *([_KERNEL_STACK] if job.recipe == KERNELS.name else [])]
+    required = [*target.compiler_flags(), *_BORROWED_MEMORY, *([_KERNEL_STACK] if job.recipe == KERNELS.name else [])]
     compile_module(source, job.folder / _MODULE_FILE, [*required, *job.flags], job.on_stage)
     return {"module": _MODULE_FILE, "kind": target.kind, "outputs": outputs}
 

@@ -99,6 +99,13 @@ def _addcmul(x: Tensor, first: Tensor, second: Tensor, value: float = 1) -> Tens
     return (_widened(x) + (product if value == 1 else product * value)).to(dtype)
 
 
+def _nearest_exact(x: Tensor, size: Sequence[int] | None, scales: Sequence[float] | None) -> Any:
+    """By whole factors it is plain `nearest`, which IREE imports with symbolic sizes too."""
+    if scales is None or any(scale % 1 for scale in scales):
+        return NotImplemented
+    return aten.upsample_nearest2d.vec(x, size, scales)
+
+
 def attention_as_products(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None, upcast: bool
 ) -> Tensor:
@@ -128,6 +135,7 @@ _COMMON: Table = {
     aten.unbind.int: _unbind,
     aten.squeeze.dims: _squeeze,
     aten.addcmul.default: _addcmul,
+    aten._upsample_nearest_exact2d.vec: _nearest_exact,
 }
 
 

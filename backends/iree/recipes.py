@@ -1,6 +1,7 @@
 """The ladder of recipes for each kind of target, fastest first."""
 
 import functools
+from dataclasses import replace
 
 from ..interface import Recipe
 
@@ -22,7 +23,7 @@ _PLAIN = _recipe("plain", dynamic=False)
 
 LADDERS = {
     "cpu": (KERNELS, _TILED, _PLAIN),
-    "cuda": (_OPTIMIZED, _PLAIN, UNFUSED),
+    "cuda": (replace(_OPTIMIZED, dynamic=False), _PLAIN, UNFUSED),  # symbolic sizes give NaN there
     "hip": (_OPTIMIZED, _PLAIN, UNFUSED),
     "vulkan": (_recipe("default"), PORTABLE),  # O3 gives wrong attention in SPIR-V
 }

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..attention import as_sdpa, attention, broadcastable_mask, opaque_attention
+from ..attention import as_sdpa, attention, broadcastable_mask
 from ..interface import UnsupportedError
 
 _DTYPES = {torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool}
@@ -10,8 +10,6 @@ _DTYPES = {torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int3
 
 def lower(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     """The result has the same symbolic sizes, in the same ShapeEnv."""
-    if program.graph.find_nodes(op="call_function", target=opaque_attention):
-        raise UnsupportedError("a TensorRT engine cannot call the attention override that this model uses")
     if foreign := {tensor.dtype for tensor in (*input_values(program), *output_values(program))} - _DTYPES:
         raise UnsupportedError(f"Kiln's TensorRT engines take no {' or '.join(sorted(map(str, foreign)))} tensors")
     lowered: torch.export.ExportedProgram = program.run_decompositions({attention: _attention})

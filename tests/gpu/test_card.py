@@ -81,11 +81,13 @@ def test_quantised_weights_whose_first_use_has_a_lora(tmp_path, weights):
             render_twins(server, graph=loaded_by(loader, "inductor", before=loras))
             for loras in ([lora("sd15", 3.0)], [lora("sd15", 3.0)], [])
         )
-        rounding = relative_error(bare.eager_latent, render_twins(server).eager_latent)
-    assert relative_error(patched.eager_latent, bare.eager_latent) > 4 * rounding
+        unrounded = [render_twins(server, before=loras).eager_latent for loras in ([lora("sd15", 3.0)], [])]
+    for twins, exact in zip((patched, bare), unrounded, strict=True):
+        rounding = relative_error(twins.eager_latent, exact)
+        assert relative_error(patched.eager_latent, bare.eager_latent) > 4 * rounding
+        assert twins.error < max(1.5 * rounding, TOLERANCES["sd15"])
     for twins in (first, patched, bare):
         assert not twins.failures
         assert twins.compiled > 0
         assert "Block: not compiled" not in twins.report
-    assert max(patched.error, bare.error) < max(1.5 * rounding, TOLERANCES["sd15"])
     assert patched.compiles == bare.compiles == 0

@@ -93,7 +93,9 @@ def test_kernels_become_cubins_that_the_wrapper_launches(launcher, tmp_path, mon
     handle = build(program, inputs, "wrapper", tmp_path)
 
     assert {path.suffix for path in tmp_path.iterdir()} == {".py", ".cubin"}
-    assert "kiln_attention(" in Path(tmp_path, "wrapper.py").read_text()
+    source = Path(tmp_path, "wrapper.py").read_text()
+    assert "kiln_attention(" in source
+    assert "torch.cuda" not in source
     assert any(str(2**31 - 1) in str(guard.expr) for guard in shape_env(program).guards), "32-bit indices are assumed"
 
     run_on_host_memory(monkeypatch)

@@ -46,6 +46,16 @@ def test_a_res_block_with_symbolic_sizes(attempt, layers):
     assert_right(program, function, [torch.randn(3, 64, 7, 19), torch.randn(3, 1280), *tensors[2:]])
 
 
+def test_a_video_vaes_zero_frames_and_resampling(attempt):
+    def function(frames):
+        padded = torch.cat([torch.zeros(2, 3, 1, 5), frames], 2)
+        return (torch.nn.functional.interpolate(padded, scale_factor=2.0, mode="nearest-exact"), padded)
+
+    program = attempt.program(function, [torch.randn(2, 3, 4, 5)], symbolic=[[2]])
+    frames = torch.randn(2, 3, 7, 5)
+    torch.testing.assert_close(tuple(program([frames])), function(frames))
+
+
 def test_an_sdxl_block_builds_with_the_fastest_flags(attempt, layers):
     """They are known to overflow the stack in a layer norm of this width, unless it is decomposed as Kiln does."""
     from comfy.ldm.modules.attention import BasicTransformerBlock

@@ -31,7 +31,7 @@ def test_each_target_has_its_own_key():
 @pytest.mark.parametrize("target", TARGETS)
 def test_each_ladder_ends_with_static_sizes_and_no_flags(target):
     ladder = IREE.recipes(CPU, target)
-    assert ladder[0].dynamic
+    assert ladder[0].dynamic == (not str(target).startswith("sm_"))
     assert (ladder[-1].flags, ladder[-1].dynamic) == ((), False)
     assert not any(recipe.calls_back for recipe in ladder)
 

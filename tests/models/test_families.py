@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import workflow
+from harness import has_gpu, workflow
 from harness.families import FAMILIES, LARGEST_ERROR, LEAST_FLOP_SHARE, FamilyMissingError, measure_family
 from support.twins import render_twins
 
@@ -20,6 +20,8 @@ def test_a_family_runs_compiled_and_right_with_resident_and_with_paged_weights(s
     assert support.error <= LARGEST_ERROR, support.report
     assert support.flop_share >= LEAST_FLOP_SHARE, support.report
 
+    if has_gpu():  # It has just paged for real.
+        return
     graph = workflow(support.model, kiln={"backend": backend}, plain_branch=True, report=True)
     graph["loader"]["class_type"] = "PagedLoader"
     paged = render_twins(server, graph=graph)

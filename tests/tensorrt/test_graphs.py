@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from comfyui_kiln.backends import UnsupportedError
-from comfyui_kiln.backends.attention import attention, opaque_attention
+from comfyui_kiln.backends.attention import attention
 from comfyui_kiln.backends.tensorrt.lowering import lower
 from comfyui_kiln.backends.tensorrt.ranges import ShapeRange, choose_ranges
 from comfyui_kiln.contract.sizes import sizes_fit
@@ -79,14 +79,6 @@ def test_a_mask_of_keys_is_spelt_out_for_each_query():
     assert node.args[3].meta["val"].shape == (1, 1, 5, 5)
     (result,) = program.graph_module(q, mask.float())
     torch.testing.assert_close(result, sdpa(q, q, q, mask, scale=0.5).transpose(1, 2))
-
-
-def test_an_attention_override_is_refused():
-    program = export(
-        lambda x: opaque_attention(x, x, x, 2, None, None, False, False, False, True, True), (2, 4, 8), dynamic=False
-    )
-    with pytest.raises(UnsupportedError, match="attention override"):
-        lower(program)
 
 
 def test_a_dtype_that_no_engine_takes_is_refused():
