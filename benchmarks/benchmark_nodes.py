@@ -81,7 +81,7 @@ def _matmul_peak(dtype: torch.dtype) -> float:
     size = _PEAK_SIZES.get(device.type, 4096)
     a, b, out = (torch.randn(size, size, device=device).to(dtype) for _ in range(3))
     ways: list[Callable[[], torch.Tensor]] = [lambda: torch.mm(a, b, out=out)]
-    if device.type == "cpu":
+    if device.type == "cpu" and (dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         ways.append(lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""))
     best = math.inf
     for way in ways * 6:

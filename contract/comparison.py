@@ -10,6 +10,7 @@ _TOLERANCE = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 6e-2}
 _ASKED_TOLERANCE = {"fp16": 2e-2, "bf16": 6e-2, "int8": 0.15}
 _TF32_TOLERANCE = 5e-3
 _ROUNDINGS = {torch.float32: 16.0}
+_PIECE = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,22 @@ class Comparison:
         return "its output has NaN, infinite values or another shape where eager has none"
 
 
+def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """A VAE's activations are so large that temporary copies of whole ones would raise the server's peak."""
+    return tensor.reshape(-1).split(_PIECE)
+
+
 def all_finite(tensors: Sequence[torch.Tensor]) -> bool:
-    return all(bool(torch.isfinite(tensor).all()) for tensor in tensors)
+    return all(bool(torch.isfinite(piece).all()) for tensor in tensors for piece in _pieces(tensor))
 
 
 def _norm(tensor: torch.Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor))
+    return math.hypot(*(float(torch.linalg.vector_norm(piece.float())) for piece in _pieces(tensor)))
+
+
+def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
+    pairs = zip(_pieces(first), _pieces(second), strict=True)
+    return math.hypot(*(_norm(one.float() - other.float()) for one, other in pairs))
 
 
 def compare(
@@ -44,11 +55,10 @@ def compare(
     worst, acceptable = 0.0, True
     for got, wanted in zip(actual, expected, strict=True):
         dtype = wanted.dtype
-        reference = wanted.float()
-        size = _norm(reference)
+        size = _norm(wanted)
         # A residual block's output is mostly its input, which would hide a wrong block.
-        change = min([size, *(_norm(reference - given) for given in inputs if given.shape == wanted.shape)])
-        difference = _norm(got.float() - reference)
+        change = min([size, *(_distance(wanted, given) for given in inputs if given.shape == wanted.shape)])
+        difference = _distance(got, wanted)
         tolerance = max(_TOLERANCE.get(dtype, 0.0), _ASKED_TOLERANCE.get(precision, 0.0))
         if wanted.is_cuda:
             tolerance = max(tolerance, _TF32_TOLERANCE)

@@ -46,6 +46,10 @@ class Block:
             self.obstacle, self.skeleton = str(reason), {}
         self.digest = digest(self.skeleton)
 
+    def resume(self) -> bool:
+        """Whether it can serve another run. Class patches and the ways in which layers multiply need a new look."""
+        return self.obstacle is None and self._snapshot.holds() and self.weights.resume()
+
     def is_current(self, dtype: torch.dtype, device: torch.device) -> bool:
         return dtype == self.weights.dtype and device == self.weights.device and self._snapshot.holds()
 

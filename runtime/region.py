@@ -31,7 +31,8 @@ class Region:
         self.module = module
         self._run, self._position = run, position
         self._class = type(module)
-        self._block: Block | None = None
+        kept = run.kept_blocks.get(module)
+        self._block = kept if kept is not None and kept.resume() else None
         self._routes: dict[object, list[Route]] = {}
         self._weights: object = None
         # A part's own parts are swapped along with it.
@@ -94,6 +95,7 @@ class Region:
         if block is None or not block.is_current(call.dtype, call.device):
             block = self._block = Block(self.module, call.dtype, call.device)
             self._weights = None
+            self._run.kept_blocks[self.module] = block
         if block.obstacle is not None:
             raise Uncompilable(block.obstacle)
         weights = block.weights.layout()

@@ -1,9 +1,11 @@
 """Finds a model's heavy blocks from the shape of its module tree alone."""
 
-import inspect
 from collections.abc import Iterator
+from itertools import accumulate
 
 from torch import nn
+
+from .call import parameter_names
 
 LEAST_WEIGHTS = 1 << 16
 """Below this many weights, a call is too short to gain anything."""
@@ -12,11 +14,10 @@ LEAST_WEIGHTS = 1 << 16
 def _is_stack(module: nn.Module) -> bool:
     """A list of blocks. ControlNets and patches act between its members, so Python must keep running it."""
     # One that hands further arguments to its members, as a UNet's stages do.
-    if isinstance(module, nn.Sequential) and len(inspect.signature(type(module).forward).parameters) > 2:
+    if isinstance(module, nn.Sequential) and len(parameter_names(type(module))) > 1:
         return True
-    members = list(module.children())
-    is_list = isinstance(module, (nn.Sequential, nn.ModuleList))
-    return is_list and bool(members) and all(member._modules for member in members)
+    members = list(module.children()) if isinstance(module, (nn.Sequential, nn.ModuleList)) else []
+    return bool(members) and all(member._modules for member in members)
 
 
 def _is_callable(module: nn.Module) -> bool:
@@ -31,7 +32,7 @@ def _is_torch_compiled(module: nn.Module) -> bool:
 def _is_heavy(module: nn.Module) -> bool:
     if isinstance(module, nn.Embedding):
         return False
-    return sum(weight.numel() for weight in module.parameters()) >= LEAST_WEIGHTS
+    return any(total >= LEAST_WEIGHTS for total in accumulate(weight.numel() for weight in module.parameters()))
 
 
 def find_regions(model: nn.Module) -> list[nn.Module]:
@@ -43,11 +44,7 @@ def _regions_below(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         if _is_torch_compiled(child):
             continue
-        if (
-            not _is_callable(child)
-            or any(map(_is_torch_compiled, child.modules()))
-            or any(map(_is_stack, child.modules()))
-        ):
+        if not _is_callable(child) or any(_is_stack(part) or _is_torch_compiled(part) for part in child.modules()):
             yield from _regions_below(child)
         elif _is_heavy(child):
             yield child

@@ -13,6 +13,7 @@ from torch import nn
 from .. import backends
 from ..contract.comparison import all_finite
 from . import host
+from .block import Block
 from .choices import AUTO, Choices
 from .cuda_graphs import CudaGraphs
 from .engine import Engine
@@ -43,14 +44,28 @@ class Step:
 
 
 class Run:
-    def __init__(self, engine: Engine, choices: Choices, model: nn.Module, *, may_unload: bool = True) -> None:
-        """`may_unload` is false once a sampler is under way, as its models must then stay where they are."""
+    def __init__(
+        self,
+        engine: Engine,
+        choices: Choices,
+        model: nn.Module,
+        *,
+        may_unload: bool = True,
+        kept_blocks: dict[nn.Module, Block] | None = None,
+    ) -> None:
+        """`may_unload` is false once a sampler is under way, as its models must then stay where they are.
+
+        `kept_blocks` carries the blocks' descriptions from run to run. On a GPU, making them takes as long as a step.
+        """
+        self.kept_blocks = {} if kept_blocks is None else kept_blocks
         self.engine, self.choices, self.model = engine, choices, model
         engine.notice_retry()
         engine.queue.before_sampling(may_unload=may_unload)
         self.router = Router(engine, choices)
         self.cuda_graphs = self._cuda_graphs()
         modules = find_regions(model)
+        for gone in self.kept_blocks.keys() - modules:
+            del self.kept_blocks[gone]
         self._regions = [Region(self, module, f"{index} of {len(modules)}") for index, module in enumerate(modules, 1)]
         self._routes: dict[Hashable, dict[object, list[Route]]] = {}
         self._detours: dict[tuple[str, str], Route] = {}

@@ -1,6 +1,7 @@
 """Notices any change to a module but that of its weights. It is asked at each call, so its loops are left to C."""
 
 import functools
+from dataclasses import is_dataclass
 from itertools import compress, repeat
 from operator import contains, getitem
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..contract.values import OPAQUE, decode, encode_or_opaque
 from . import host
 from .swap import unswapped
 
@@ -17,6 +19,14 @@ _TORCH_ATTRIBUTES = frozenset(vars(nn.Module())) - {"training"}
 @functools.cache
 def is_setting(name: str) -> bool:
     return name not in _TORCH_ATTRIBUTES and name != "forward" and not host.is_loader_attribute(name)
+
+
+def _as_it_is_now(value: Any) -> Any:
+    """A copy of what could change in place, as far as a block's description would hold it."""
+    if type(value) not in (list, dict, tuple) and not is_dataclass(value):
+        return value
+    spec = encode_or_opaque(value)
+    return copy if spec is not OPAQUE and (copy := decode(spec)) == value else value
 
 
 class Snapshot:
@@ -33,7 +43,7 @@ class Snapshot:
         ]
         places = [(table, name) for table, name in places if not torch.is_tensor(table[name])]
         self._tables, self._names = [table for table, _ in places], [name for _, name in places]
-        self._values = [table[name] for table, name in places]
+        self._values = [_as_it_is_now(table[name]) for table, name in places]
 
         # The root's hooks and forward run around Kiln's forward as they would around its own.
         self._below_root = self._attributes[1:]

@@ -54,6 +54,11 @@ class Weights:
         position = len(self._names) + sum(len(layouts) for *_, layouts in self._captured)
         self._captured.append((position, layer, kind, [(weight.shape, weight.dtype) for weight in weights]))
 
+    def resume(self) -> bool:
+        """Whether they can be taken in another run, whose layout is then worked out anew."""
+        self._guards = None
+        return not (self._captured or self.opaque_layers) and all(map(torch.is_tensor, self._stored()))
+
     def layout(self) -> tuple[Layout, ...]:
         """What `take` would give now, without moving or patching anything. The same object while nothing changes."""
         stored = self._stored()

@@ -4,9 +4,11 @@ from contextvars import ContextVar
 from typing import Any
 
 from comfy.patcher_extension import WrappersMP
+from torch import nn
 
 from .. import backends
 from . import host
+from .block import Block
 from .choices import Choices
 from .engine import engine
 from .run import Run
@@ -37,11 +39,13 @@ def unwrapped(patcher: Any) -> Any:
 class _Sampling:
     def __init__(self, choices: Choices) -> None:
         self._choices = choices
+        # They refer to the model, so they live with the patcher that holds it anyway.
+        self._blocks: dict[nn.Module, Block] = {}
 
     def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         patcher = executor.class_obj.model_patcher
         model = patcher.get_model_object("diffusion_model")
-        runs = {model: Run(engine(), self._choices, model)}
+        runs = {model: Run(engine(), self._choices, model, kept_blocks=self._blocks)}
         offers = runs[model].router.offers(patcher.load_device)
         workspace = max(
             backends.backend(offer.name).workspace_bytes(offer.device) * bool(offer.recipes) for offer in offers
