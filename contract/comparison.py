@@ -27,7 +27,7 @@ class Comparison:
 
 def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """A VAE's activations are so large that temporary copies of whole ones would raise the server's peak."""
-    return tensor.reshape(-1).split(_PIECE)
+    return tuple(tensor.reshape(-1).split(_PIECE))
 
 
 def all_finite(tensors: Sequence[torch.Tensor]) -> bool:

@@ -1,6 +1,6 @@
 """Runs any command under a deadline, a memory cap and a stall check, and says how it ended."""
 
-from .child import Child, read_log, run
+from .child import Child
 from .exits import describe_exit, reports_full_disk
 from .memory import available_memory
 from .outcome import Limits, Outcome, OutcomeKind, Usage
@@ -15,7 +15,5 @@ __all__ = [
     "available_memory",
     "describe_exit",
     "enable_stack_dumps",
-    "read_log",
     "reports_full_disk",
-    "run",
 ]

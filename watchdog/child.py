@@ -85,14 +85,12 @@ class Child:
         *,
         until: Callable[[], bool] | None = None,
         cancelled: Callable[[], bool] | None = None,
-        paused: Callable[[], bool] | None = None,
         on_usage: Callable[[Usage], object] | None = None,
     ) -> Outcome:
         """Block until `until()` holds, the command ends, a limit is broken or `cancelled()` holds.
 
         Only in the first case does the tree live on, to be watched again with fresh clocks. An exception from a
-        callback kills it too. While `paused()` holds, only the memory cap applies. Once the tree is dead, every
-        further watch repeats the outcome.
+        callback kills it too. Once the tree is dead, every further watch repeats the outcome.
         """
         try:
             with self._lock:
@@ -104,7 +102,7 @@ class Child:
                 meter = Meter(
                     tree, self._log, limits, cpu_before_s=0.0 if self._written_by_last_watch is None else None
                 )
-            return self._supervise(tree, meter, until or _never, cancelled or _never, paused or _never, on_usage)
+            return self._supervise(tree, meter, until or _never, cancelled or _never, on_usage)
         except BaseException:
             self._kill()
             raise
@@ -135,18 +133,16 @@ class Child:
         meter: Meter,
         until: Callable[[], bool],
         cancelled: Callable[[], bool],
-        paused: Callable[[], bool],
         on_usage: Callable[[Usage], object] | None,
     ) -> Outcome:
         # The callbacks run outside the lock: they may take locks that a thread holds while it calls `close`.
         while True:
-            is_paused = paused()
             with self._lock:
                 if self._killed:
                     break
                 # Polled before `until`, so that a result written just before the end is not missed.
                 code = tree.poll()
-                sampled = meter.tick(is_paused)
+                sampled = meter.tick()
                 if self._log.is_oversized():
                     with tree.suspended():
                         self._log.trim()
@@ -198,24 +194,3 @@ class Child:
                 self._killed = True
                 if self._log.is_oversized():
                     self._log.trim()
-
-
-def run(
-    command: Sequence[str],
-    *,
-    log_path: Path,
-    limits: Limits,
-    env: Mapping[str, str] | None = None,
-    cwd: Path | None = None,
-    low_priority: bool = False,
-    cancelled: Callable[[], bool] | None = None,
-    on_usage: Callable[[Usage], object] | None = None,
-) -> Outcome:
-    """Run a command to its end. Nothing that it started is left afterwards. `read_log` gives its output."""
-    with Child(command, log_path=log_path, env=env, cwd=cwd, low_priority=low_priority) as child:
-        return child.watch(limits, cancelled=cancelled, on_usage=on_usage)
-
-
-def read_log(log_path: Path) -> str:
-    """The head and tail of a log file, decoded as by `Child.log_text`."""
-    return Log(log_path).text()

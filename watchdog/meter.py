@@ -43,14 +43,13 @@ class Meter:
             self._elapsed_s, self._memory_bytes, self._cpu_s, self._silent_s, self._busiest, self._peak_memory_bytes
         )
 
-    def tick(self, paused: bool) -> bool:
+    def tick(self) -> bool:
         """Advance the clocks, and take a sample if one is due. Returns whether it did."""
         now = time.monotonic()
         passed, self._last_tick = now - self._last_tick, now
-        if not paused:
-            self._elapsed_s += passed
-            self._silent_s += passed
-            self._idle_s += min(passed, _LONGEST_TICK_S)
+        self._elapsed_s += passed
+        self._silent_s += passed
+        self._idle_s += min(passed, _LONGEST_TICK_S)
         written = self._log.written_bytes()
         if written != self._written_bytes:
             self._written_bytes, self._silent_s = written, 0.0

@@ -17,7 +17,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Usage:
-    """What the whole process tree has used since the watch began. Paused time is not counted."""
+    """What the whole process tree has used since the watch began."""
 
     elapsed_s: float
     memory_bytes: int

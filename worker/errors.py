@@ -7,10 +7,9 @@ from collections.abc import Iterator
 
 import torch
 
-from ..watchdog import describe_exit
+from ..watchdog import describe_exit, reports_full_disk
 
 _SIGNS = (
-    ("disk", re.compile(r"No space left on device|not enough space on the disk|Disk quota exceeded", re.I)),
     (
         "memory",
         re.compile(r"out of memory|can(no|')t allocate memory|memory exhausted|out of heap|Killed signal", re.I),
@@ -66,6 +65,8 @@ def _classify(chain: list[BaseException]) -> tuple[str, str]:
         if isinstance(cause, OSError) and cause.errno == errno.ENOSPC:
             return "disk", "the disk is full"
     lines = [line for cause in chain for line in _lines(cause)]
+    for line in filter(reports_full_disk, lines):
+        return "disk", line
     for kind, sign in _SIGNS:
         for line in filter(sign.search, lines):
             return kind, line

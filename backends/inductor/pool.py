@@ -1,6 +1,5 @@
 """CPU buffers whose pages stay mapped between calls: faulting in fresh ones can cost as much as filling them."""
 
-import contextlib
 import mmap
 import sys
 import threading
@@ -9,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
+
+from ..pages import map_pages
 
 SEGMENT_BYTES = 1 << 30
 """Address space only: a page takes memory once it has been written."""
@@ -26,13 +27,7 @@ class _Lease(NamedTuple):
 
 class _Segment:
     def __init__(self, size: int) -> None:
-        if sys.platform == "win32":
-            self._memory = mmap.mmap(-1, size)
-        else:
-            self._memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        if sys.platform == "linux":
-            with contextlib.suppress(OSError):  # a kernel without huge pages
-                self._memory.madvise(mmap.MADV_HUGEPAGE)
+        self._memory = map_pages(size)
         self._leases: list[_Lease] = []
 
     def lease(self, size: int) -> memoryview | None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ...contract.sizes import OPERATIONS
+from ...contract.values import dtype_name
 from ..interface import UnsupportedError
 
 Size = int | list[Any]
@@ -23,7 +24,7 @@ def describe_outputs(graph: torch.fx.Graph) -> list[dict[str, Any]]:
     results: Any = graph.output_node().args[0]
     return [
         {
-            "dtype": str(result.meta["val"].dtype).removeprefix("torch."),
+            "dtype": dtype_name(result.meta["val"].dtype),
             "shape": [
                 size if isinstance(size, int) else _describe(size.node.expr, known) for size in result.meta["val"].shape
             ],

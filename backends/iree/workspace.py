@@ -1,10 +1,8 @@
 """The memory in which artifacts keep their intermediate values."""
 
-import contextlib
-import mmap
-import sys
-
 import torch
+
+from ..pages import map_pages
 
 
 class Workspace:
@@ -20,7 +18,7 @@ class Workspace:
         # Faulting in fresh pages on every call would cost a fifth of a block's time.
         host = self._host
         if host is None or len(host) < size:
-            host = self._host = _map_pages(size)
+            host = self._host = torch.frombuffer(map_pages(size), dtype=torch.uint8)
         return host
 
     def peak_bytes(self, device: torch.device) -> int:
@@ -28,17 +26,6 @@ class Workspace:
 
     def release(self) -> None:
         self._host = None
-
-
-def _map_pages(size: int) -> torch.Tensor:
-    if sys.platform == "win32":
-        pages = mmap.mmap(-1, size)
-    else:
-        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # a kernel without huge pages
-            pages.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(pages, dtype=torch.uint8)
 
 
 WORKSPACE = Workspace()

@@ -2,6 +2,7 @@
 
 import torch
 
+from ...contract.values import dtype_name
 from ..interface import Build, Handle
 from .gpu import describe_gpu, require_support, workspace_limit
 from .keywords import DEFAULTS, parse_flags
@@ -35,5 +36,5 @@ def build(job: Build) -> Handle:
     return {
         "engine": _ENGINE_FILE,
         "inputs": inputs,
-        "outputs": [[name, str(dtype).removeprefix("torch.")] for name, dtype in outputs.items()],
+        "outputs": [[name, dtype_name(dtype)] for name, dtype in outputs.items()],
     }

@@ -3,8 +3,9 @@
 import time
 
 from comfyui_kiln.store import Scratch, Store, StoreError
-from comfyui_kiln.watchdog import Limits, run
+from comfyui_kiln.watchdog import Limits
 from store.samples import key_of
+from support.supervised import run
 from watchdog.processes import ENVIRONMENT, PATIENCE_S, compiler, wait_until
 
 # About four entries, so that eviction runs throughout.

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from comfyui_kiln.watchdog import read_log
 from comfyui_kiln.watchdog.log import HEAD_BYTES, MAX_FILE_BYTES, TAIL_BYTES
+from support.supervised import read_log
 from watchdog.processes import wait_until
 
 MESSAGE = "error: bad op"

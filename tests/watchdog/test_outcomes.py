@@ -5,15 +5,15 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
 
-from comfyui_kiln.watchdog import Child, describe_exit, read_log, reports_full_disk, run
+from comfyui_kiln.watchdog import Child, describe_exit, reports_full_disk
 from comfyui_kiln.watchdog.log import Log
 from comfyui_kiln.watchdog.outcome import Usage
 from comfyui_kiln.watchdog.verdict import explain_exit, explain_failed_start
+from support.supervised import read_log, run
 from watchdog.processes import ENVIRONMENT, TESTS, can_mount, compiler, on_small_disk
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals or fork")
@@ -64,21 +64,9 @@ def test_a_busy_helper_is_a_sign_of_life(started, limits):
     assert child.watch(limits(deadline_s=1, stall_s=0.6)).kind == "timeout"
 
 
-def test_a_pause_stops_the_clocks(started, limits):
-    child = started("mark=ready", "sleep")
-    resume_at = time.monotonic() + 0.5
-    outcome = child.watch(
-        limits(deadline_s=0.1, stall_s=0.1), paused=lambda: True, until=lambda: time.monotonic() > resume_at
-    )
-    assert (outcome.kind, outcome.usage.elapsed_s) == ("done", 0)
-
-
-def test_the_memory_cap_is_for_the_whole_tree_and_holds_in_a_pause(start, limits):
+def test_the_memory_cap_is_for_the_whole_tree(start, limits):
     child = start("helper=allocate=70,sleep", "allocate=70", "sleep")
-    give_up_at = time.monotonic() + limits().deadline_s
-    outcome = child.watch(
-        limits(memory_bytes=130 * MB), paused=lambda: True, cancelled=lambda: time.monotonic() > give_up_at
-    )
+    outcome = child.watch(limits(memory_bytes=130 * MB))
     assert outcome.kind == "memory"
     assert "cap of 130 MB" in outcome.detail
     assert outcome.usage.peak_memory_bytes > 130 * MB

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from comfyui_kiln.store import abandoned_scratch, sweep_scratch
-from comfyui_kiln.watchdog import run
+from support.supervised import run
 from watchdog.processes import ENVIRONMENT, TESTS, compiler, is_running, open_descriptors, survivors, wait_until
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
