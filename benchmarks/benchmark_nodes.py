@@ -78,10 +78,12 @@ class OpenVINO:
 def _matmul_peak(dtype: torch.dtype) -> float:
     """The best FLOP/s that torch's libraries reach on one large square product."""
     device = get_torch_device()
+    if device.type == "cpu" and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        dtype = torch.float32  # the only arithmetic that it has
     size = _PEAK_SIZES.get(device.type, 4096)
     a, b, out = (torch.randn(size, size, device=device).to(dtype) for _ in range(3))
     ways: list[Callable[[], torch.Tensor]] = [lambda: torch.mm(a, b, out=out)]
-    if device.type == "cpu" and (dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+    if device.type == "cpu":
         ways.append(lambda: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""))
     best = math.inf
     for way in ways * 6:

@@ -20,7 +20,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
 from locations import PACK_ROOT, comfyui_path
 
-_CALLS = 3000
+_ROUNDS, _CALLS = 60, 500
 
 
 def _blocks() -> dict[str, tuple[Any, tuple[Any, ...], dict[str, Any]]]:
@@ -71,14 +71,15 @@ def _microseconds(engine: Any, block: Any, args: tuple[Any, ...], kwargs: dict[s
             return outputs
 
         artifact.program = run_once
-        for _ in range(_CALLS):
+        for _ in range(_ROUNDS * _CALLS):
             started = time.perf_counter()
             block.forward(*args, **kwargs)
             seconds.append(time.perf_counter() - started)
 
     run.run_step(step)
     run.finish()
-    return statistics.median(seconds) * 1e6
+    # Other work on the machine only ever adds time.
+    return min(statistics.median(seconds[start : start + _CALLS]) for start in range(0, len(seconds), _CALLS)) * 1e6
 
 
 def main() -> None:
