@@ -15,7 +15,7 @@ def _is_stack(module: nn.Module) -> bool:
     """A list of blocks. ControlNets and patches act between its members, so Python must keep running it."""
     # One that hands further arguments to its members, as a UNet's stages do.
     cls: type = type(module)
-    if issubclass(cls, nn.Sequential) and len(parameter_names(cls)) > 1:
+    if isinstance(module, nn.Sequential) and len(parameter_names(cls)) > 1:
         return True
     members = list(module.children()) if isinstance(module, (nn.Sequential, nn.ModuleList)) else []
     return bool(members) and all(member._modules for member in members)

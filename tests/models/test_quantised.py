@@ -15,7 +15,10 @@ def full_precision_copies(server, loader, backend, **arguments):
     return server.post("/tests/counts")
 
 
-@pytest.mark.parametrize("weights", [plain_fp8, scaled_fp8, fp8_tensors, gguf_style])
+@pytest.mark.parametrize(
+    "weights",
+    [scaled_fp8, gguf_style, *(pytest.param(kind, marks=pytest.mark.slow) for kind in (plain_fp8, fp8_tensors))],
+)
 def test_quantised_weights_run_compiled_and_a_lora_compiles_nothing(server, backend, weights):
     loader = weights(server)
     bare = render_twins(server, graph=loaded_by(loader, backend))

@@ -18,7 +18,7 @@ SLOW = pytest.mark.slow
 AUTO = {"backend": "auto"}
 
 
-@pytest.mark.parametrize("model", ["sd15", pytest.param("sdxl", marks=SLOW), pytest.param("flux", marks=SLOW), "wan"])
+@pytest.mark.parametrize("model", ["sd15", *(pytest.param(model, marks=SLOW) for model in ("sdxl", "flux", "wan"))])
 def test_iree_is_right_and_follows_a_lora(server, model):
     plain = render_twins(server, model, kiln=IREE, steps=1).assert_right_and_compiled()
     assert "compiled with iree" in plain.report
@@ -87,6 +87,7 @@ def test_auto_times_every_backend_and_keeps_the_fastest(warm_cache, tmp_path):
     assert "not faster than eager" in twins.report
 
 
+@pytest.mark.slow
 def test_auto_waits_for_the_likeliest_backend_only(cold, tmp_path):
     cache = copy_cache(cold[0], tmp_path / "cache", without=["Conv2d"])
     with start_server(tmp_path, cache) as server:

@@ -32,6 +32,7 @@ def test_a_controlnet_at_several_strengths_and_ending_halfway(server, kiln):
         assert previous.compiles == 0
 
 
+@pytest.mark.slow
 def test_a_compiled_controlnet(server, kiln):
     plain, counts = render_twins(server, kiln=kiln), []
     for strength in (1.0, 0.4):

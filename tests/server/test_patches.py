@@ -32,7 +32,7 @@ def assert_ran_as_in_eager(server):
         ("instance_forward", 0.85, "another pack replaced forward on its FeedForward"),
         ("class_forward", 0.7, "another pack replaced FeedForward.forward"),
         ("attention_function", 0.7, "another pack replaced the attention function"),
-        ("torch_function", 0.6, "another pack replaced F.gelu"),
+        pytest.param("torch_function", 0.6, "another pack replaced F.gelu", marks=pytest.mark.slow),
         ("hook", 0.85, "a hook is registered on its Linear"),
         ("mid_step_forward", 0.9, "another pack replaced forward on its FeedForward"),
         ("step_cache", 0.99, ""),
