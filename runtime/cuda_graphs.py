@@ -55,6 +55,7 @@ class CudaGraphs:
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._failure = ""
         self._replays = 0
+        self._is_settling = False
 
     def run(self, program: Program, kind: Hashable, tensors: list[torch.Tensor], count: int) -> Sequence[torch.Tensor]:
         """As `program(tensors)`. The first `count` are the call's inputs, and `kind` stands for their sizes."""
@@ -66,6 +67,7 @@ class CudaGraphs:
         if (graph := self._graphs.get(key)) is not None:
             self._replays += 1
             return graph.replay(inputs)
+        self._is_settling |= self._sightings[key] <= _SIGHTINGS
         has_room = len(self._graphs) < _MOST_GRAPHS and not self._failure
         if has_room and self._sightings[key] == _SIGHTINGS and sum(t.nbytes for t in inputs) <= _LARGEST_INPUT_BYTES:
             outputs = program(list(tensors))
@@ -77,6 +79,11 @@ class CudaGraphs:
                 self.clear()
             return outputs
         return program(tensors)
+
+    def end_step(self) -> bool:
+        """Whether graphs were recorded in it or are still to be, so that its time says nothing about later steps."""
+        is_settling, self._is_settling = self._is_settling, False
+        return is_settling
 
     def end_run(self) -> str:
         """Drop the graphs that the run did not use. Returns a note for its report."""

@@ -29,13 +29,14 @@ class Pace:
         state = self._workloads[workload]
         if state.is_slower:
             return "real steps were slower with it than without"
-        return "one step was timed in eager, as compiled steps looked slow" if state.needs_probe else None
+        return "one step was timed in eager, to see whether compiling pays" if state.needs_probe else None
 
-    def note_compiled_step(self, workload: Hashable, seconds: float, regions_eager_s: float) -> None:
+    def note_compiled_step(self, workload: Hashable, seconds: float, regions_eager_s: float | None) -> None:
+        """Without `regions_eager_s` nothing tells whether a step looks slow, and one eager step is always timed."""
         state = self._workloads[workload]
         state.compiled_s.append(seconds)
         if len(state.compiled_s) == _STEPS:
-            limit = regions_eager_s * _SUSPICIOUS if state.eager_s is None else state.eager_s * _SLOWER
+            limit = (regions_eager_s or 0) * _SUSPICIOUS if state.eager_s is None else state.eager_s * _SLOWER
             state.needs_probe = min(state.compiled_s) > limit
 
     def note_eager_step(self, workload: Hashable, seconds: float) -> None:

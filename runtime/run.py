@@ -124,6 +124,7 @@ class Run:
     ) -> Result:
         """`function` runs the model once and can be called again. With a reason in `aside`, Kiln stays out of it."""
         is_paced = workload is not None and self.choices.backend == AUTO
+        workload = workload, self.choices.options
         aside = aside or _reason_to_stand_aside() or (self.engine.pace.reason_for_eager(workload) if is_paced else None)
         started = time.perf_counter()
         if aside:
@@ -139,9 +140,9 @@ class Run:
             del result
             return self._redo(step, function)
         self._count(step)
-        if is_paced and step.is_steady and step.compiled:
-            eager_s = sum(route.verification.eager_s for route in step.compiled if route.verification)
-            self.engine.pace.note_compiled_step(workload, time.perf_counter() - started, eager_s)
+        is_recording = self.cuda_graphs is not None and self.cuda_graphs.end_step()
+        if is_paced and step.is_steady and step.compiled and not is_recording:
+            self.engine.pace.note_compiled_step(workload, time.perf_counter() - started, _time_in_eager(step))
         return result
 
     def _pass(self, step: Step, function: Callable[[], Result]) -> Result:
@@ -198,6 +199,13 @@ class Run:
         host.show_on_node(self.choices.node_id, report.summary())
         # Regions point back at the run, and a cycle would keep the model alive until the next collection.
         self._regions.clear()
+
+
+def _time_in_eager(step: Step) -> float | None:
+    """Of its compiled regions. On a GPU, launches overlap with kernels, so their times do not add up to a step's."""
+    if any(route.supply and route.supply.offer.device.type != "cpu" for route in step.compiled):
+        return None
+    return sum(route.verification.eager_s for route in step.compiled if route.verification)
 
 
 def _reason_to_stand_aside() -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from .block import Block
 from .choices import Choices
 from .engine import engine
 from .mixin import mix_in
@@ -16,13 +17,14 @@ class _CompiledVAE:
 
     first_stage_model: Any
     kiln_choices: Choices
+    kiln_blocks: dict[Any, Block]
     _kiln_is_running = False
 
     def _through_kiln(self, name: str, *args: Any, **kwargs: Any) -> Any:
         method: Callable[[], Any] = partial(getattr(super(), name), *args, **kwargs)
         if self._kiln_is_running or self.first_stage_model is None:
             return method()
-        run = Run(engine(), self.kiln_choices, self.first_stage_model)
+        run = Run(engine(), self.kiln_choices, self.first_stage_model, kept_blocks=self.kiln_blocks)
         self._kiln_is_running = True
         try:
             return run.run_step(method)
@@ -46,4 +48,6 @@ class _CompiledVAE:
 def wrap_vae(vae: Any, choices: Choices) -> Any:
     if engine().settings.mode == "off":
         return vae
-    return mix_in(_CompiledVAE, copy.copy(vae), choices)
+    compiled = mix_in(_CompiledVAE, copy.copy(vae), choices)
+    compiled.kiln_blocks = {}
+    return compiled

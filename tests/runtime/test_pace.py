@@ -24,3 +24,16 @@ def test_slow_steps_are_set_against_a_real_eager_one(eager_s, goes_back):
     for _ in range(3):
         pace.note_compiled_step("sd", 2.0, regions_eager_s=1.0)
     assert (pace.reason_for_eager("sd") is not None) == goes_back
+
+
+@pytest.mark.parametrize(("eager_s", "stays_compiled"), [(0.035, False), (0.05, True)])
+def test_without_the_regions_times_one_step_is_always_timed_in_eager(eager_s, stays_compiled):
+    pace = Pace()
+    for _ in range(3):
+        assert pace.reason_for_eager("gpu") is None
+        pace.note_compiled_step("gpu", 0.041, None)
+    assert "timed in eager" in pace.reason_for_eager("gpu")
+    pace.note_eager_step("gpu", eager_s)
+    for _ in range(5):
+        assert (pace.reason_for_eager("gpu") is None) == stays_compiled
+        pace.note_compiled_step("gpu", 0.041, None)

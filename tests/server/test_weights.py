@@ -38,6 +38,7 @@ def test_a_merge(server, kiln):
     assert_follows(render_twins(server, graph=graph), plain)
 
 
+@pytest.mark.skipif(has_gpu(), reason="ComfyUI 0.33 itself fails on hooks with dynamic VRAM and --fp32-unet")
 def test_a_hook_lora(server, kiln):
     plain = render_twins(server, kiln=kiln)
     graph = twin_workflow(kiln=kiln)

@@ -22,7 +22,7 @@ class SeededConditioning:
     def draw(self, seed: int, tokens: int, width: int, pooled: int, masked: bool = False) -> tuple[list[Any]]:
         generator = torch.Generator().manual_seed(seed)
         context = torch.randn(1, tokens, width, generator=generator)
-        extras = {"pooled_output": torch.randn(1, pooled, generator=generator)} if pooled else {}
+        extras = {"pooled_output": torch.randn(1, pooled, generator=generator) if pooled else None}
         if masked:
             # The last quarter is padding.
             extras["attention_mask"] = (torch.arange(tokens) < tokens - tokens // 4).long()[None]
