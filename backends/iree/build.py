@@ -14,8 +14,8 @@ from .targets import WORKER_STACK_BYTES, Target, find_target
 
 _SOURCE_FILE = "graph.mlir"
 _MODULE_FILE = "module.vmfb"
-# The runtime refuses its own fill command on memory that it has borrowed.
-_BORROWED_MEMORY = ("--iree-torch-externalize-transients", "--iree-stream-emulate-memset")
+# A hoisted constant is copied into the workspace by a command that the runtime refuses on borrowed memory.
+_BORROWED_MEMORY = ("--iree-torch-externalize-transients", "--iree-opt-const-expr-hoisting=false")
 _KERNEL_STACK = f"--iree-llvmcpu-stack-allocation-limit={WORKER_STACK_BYTES // 2}"
 
 

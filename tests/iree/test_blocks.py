@@ -46,10 +46,18 @@ def test_a_res_block_with_symbolic_sizes(attempt, layers):
     assert_right(program, function, [torch.randn(3, 64, 7, 19), torch.randn(3, 1280), *tensors[2:]])
 
 
-def test_a_video_vaes_zero_frames_and_resampling(attempt):
+def test_a_video_vaes_zero_frames(attempt):
+    def function(frames, earlier, filters):
+        padded = torch.cat([torch.zeros_like(earlier), earlier, frames], 2)
+        return (torch.nn.functional.conv3d(padded, filters, padding=(0, 1, 1)),)
+
+    tensors = [torch.randn(1, 16, 2, 4, 4), torch.randn(1, 16, 1, 4, 4), torch.randn(8, 16, 3, 3, 3) / 20]
+    torch.testing.assert_close(tuple(attempt.program(function, tensors)(list(tensors))), function(*tensors))
+
+
+def test_a_video_vaes_resampling_with_symbolic_sizes(attempt):
     def function(frames):
-        padded = torch.cat([torch.zeros(2, 3, 1, 5), frames], 2)
-        return (torch.nn.functional.interpolate(padded, scale_factor=2.0, mode="nearest-exact"), padded)
+        return (torch.nn.functional.interpolate(frames, scale_factor=2.0, mode="nearest-exact"),)
 
     program = attempt.program(function, [torch.randn(2, 3, 4, 5)], symbolic=[[2]])
     frames = torch.randn(2, 3, 7, 5)
