@@ -53,7 +53,7 @@ def main() -> None:
         del os.environ[name]
     # These need the packages that the set-up installs.
     from harness import RenderError, ServerError, hardware_name, has_gpu
-    from measure import Measurement, Settings, default_steps, measure
+    from measure import Settings, default_steps, measure
     from report import write_results
 
     steps = arguments.steps or default_steps()
@@ -64,13 +64,14 @@ def main() -> None:
         DISPATCH,
         *(name for name in CASES if has_gpu() or CASES[name].weight_dtype == "default"),
     ]
-    dispatch_us = time_dispatch() if DISPATCH in names else {}
-    measurements: list[Measurement] = []
-    failed = []
-    tables = write_results(arguments.output, measurements, dispatch_us, settings, hardware_name())
-    for name in [name for name in names if name != DISPATCH]:
+    dispatch_us: dict[str, float] = {}
+    measurements, failed, tables = [], [], ""
+    for name in names:
         try:
-            measurements.append(measure(name, settings))
+            if name == DISPATCH:
+                dispatch_us = time_dispatch()
+            else:
+                measurements.append(measure(name, settings))
         except (RenderError, ServerError) as error:
             # A case takes minutes, so one failure should not cost the others.
             print(f"{name} failed: {error}", file=sys.stderr, flush=True)
