@@ -5,11 +5,11 @@
 #include "linear.h"
 
 constexpr float LARGEST_INT8 = 127;
-constexpr Index QUAD_RUN = 4 * LANES;
+constexpr Index INTEGER_RUN = INTEGERS_PER_WORD * LANES;
 
 // NaN if the row holds one.
 NOINLINE float scale_of(Data row, Index count) {
-  float lanes[QUAD_RUN];
+  float lanes[2 * LANES];
   Vector peak = splat(0);
   const Index whole = count / (2 * LANES) * (2 * LANES);
   with_constant_type(row, [&](Data from) {
@@ -24,31 +24,29 @@ NOINLINE float scale_of(Data row, Index count) {
   return largest / LARGEST_INT8;
 }
 
-// Writes whole vectors, which end in zeros. The bits of `flip` are then inverted in each word.
-NOINLINE void quantise(float* to, Data row, Index count, float scale, uint32_t flip) {
+// Writes whole vectors, which end in zeros.
+NOINLINE void quantise(float* to, Data row, Index count, float scale, uint32_t shift) {
   const Vector factor = splat(1 / scale);
-  const auto quads_at = [&](Data from) {
-    return to_quads(load(from) * factor, load(from + LANES) * factor, load(from + 2 * LANES) * factor,
-                    load(from + 3 * LANES) * factor, flip);
+  const auto words_at = [&](Data from) {
+    Vector values[INTEGERS_PER_WORD];
+    UNROLL for (int i = 0; i < INTEGERS_PER_WORD; i++) values[i] = load(from + i * LANES) * factor;
+    return to_integers(values, shift);
   };
-  const Index whole = count / QUAD_RUN * QUAD_RUN;
+  const Index whole = count / INTEGER_RUN * INTEGER_RUN;
   with_constant_type(row, [&](Data from) {
-    for (Index i = 0; i < whole; i += QUAD_RUN) store(to + i / 4, quads_at(from + i));
+    for (Index i = 0; i < whole; i += INTEGER_RUN) store(to + i / INTEGERS_PER_WORD, words_at(from + i));
   });
   if (whole < count) {
-    float rest[QUAD_RUN] = {};
+    float rest[INTEGER_RUN] = {};
     read_floats(rest, row + whole, count - whole);
-    store(to + whole / 4, quads_at(floats_at(rest)));
+    store(to + whole / INTEGERS_PER_WORD, words_at(floats_at(rest)));
   }
 }
 
-// The instruction takes one side unsigned, so 128 is added to each weight.
-constexpr uint32_t WEIGHT_SHIFT = 0x80808080;
-
-// What that shift adds to each product of this row.
+// What the weights' shift adds to each product of this row.
 NOINLINE uint32_t excess_of(const float* row, Index words) {
   Vector sums = splat(0);
-  for (Index i = 0; i < words; i += LANES) sums = multiply_add_quads(load(row + i), splat_bits(WEIGHT_SHIFT), sums);
+  for (Index i = 0; i < words; i += LANES) sums = multiply_add_integers(load(row + i), splat_bits(RIGHT_SHIFT), sums);
   uint32_t lanes[LANES], excess = 0;
   memcpy(lanes, &sums, sizeof lanes);
   for (uint32_t lane : lanes) excess += lane;
@@ -64,14 +62,15 @@ static void pack_quantised_weight(float* panel, const void* right, Index, Index 
                                   Index words, bool) {
   const QuantisedWeight& weight = *static_cast<const QuantisedWeight*>(right);
   const Linear& p = weight.layer;
-  pack_rows(panel, p.weight + column * p.inputs + 4 * start, p.inputs, columns,
-            smaller(4 * words, p.inputs - 4 * start), 4, [&](float* to, Data from, Index count, Index row) {
-              quantise(to, from, count, weight.scales[column + row], WEIGHT_SHIFT);
+  const Index first = INTEGERS_PER_WORD * start, count = smaller(INTEGERS_PER_WORD * words, p.inputs - first);
+  pack_rows(panel, p.weight + column * p.inputs + first, p.inputs, columns, count, INTEGERS_PER_WORD,
+            [&](float* to, Data from, Index taken, Index row) {
+              quantise(to, from, taken, weight.scales[column + row], RIGHT_SHIFT);
             });
 }
 
 KERNEL kiln_int8_linear(const Linear& p, float* workspace, Index threads) {
-  const Index words = round_up(p.inputs, QUAD_RUN) / 4, rows = round_up(p.rows, CACHE_LINE_WORDS);
+  const Index words = round_up(p.inputs, INTEGER_RUN) / INTEGERS_PER_WORD, rows = round_up(p.rows, CACHE_LINE_WORDS);
   const Index own = rows * (words + 2) + round_up(p.outputs, PANEL);
   Product product = {p.out, {}, {}, p.bias, 1, p.rows, p.outputs, words, false, pack_quantised_weight};
   if (!workspace) return own + multiply_blocks(product, nullptr, threads);

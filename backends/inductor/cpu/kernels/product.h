@@ -3,7 +3,7 @@
 #include "tile.h"
 
 constexpr Index BLOCK_DEPTH = 512, BLOCK_ROWS = 1536;
-constexpr Index BLOCK_PANELS = LANES == 16 ? 4 : 6;  // half the L2 cache of the usual AVX-512 or AVX2 core
+constexpr Index BLOCK_PANELS = LANES == 16 ? 4 : 8;  // half the L2 cache of the usual AVX-512 or AVX2 core
 
 // An integer sum stands for (sum - row_excess) * row_scale * column_scale.
 struct Quantisation {
@@ -20,7 +20,7 @@ struct Product {
   void (*pack)(float* panel, const void* right, Index item, Index column, Index columns, Index start, Index count,
                bool pairs);
   const void* right;
-  // If given, both sides are words of four bytes, and `depth` counts words.
+  // If given, both sides are words of integers, and `depth` counts words.
   const Quantisation* quantisation;
 };
 
@@ -82,11 +82,13 @@ NOINLINE void multiply_block(const Product& p, const Block& block, float* worksp
         if (start + count == p.depth)
           for (Index r = 0; r < rows; r++) prefetch_run(out + r * p.columns, PANEL);
         if (p.quantisation)
-          multiply_tiles<4>(sums, left, rows, packed + i * panel_size, words, start > 0);
+          multiply_tiles<Word::INTEGERS>(sums, left, rows, packed + i * panel_size, words, start > 0);
         else
           multiply(sums, left, rows, packed + i * panel_size, words, start > 0, p.pairs);
         if (start + count == p.depth)
           write_tile(p, block.item, sums, row, rows, block.column + i * PANEL, bias + i * PANEL);
+        // AVX2 has too few multiplications in a step to hide fetching the same rows again.
+        if (LANES == 8) left.ahead = 0;
         if (step < p.depth) sums += TILE_ROWS * PANEL;
       }
     }

@@ -1,5 +1,5 @@
 // The matrix product that all kernels share. It works on 32-bit words: a float, with `pairs` two bfloat16 numbers, or
-// four bytes, whose sums are integers.
+// several small integers, whose sums are integers too.
 #pragma once
 #include <omp.h>
 
@@ -32,7 +32,9 @@ struct Left {
   Index ahead;
 };
 
-template <int ROWS, int PER_WORD>
+enum class Word { ONE_FLOAT, PAIR, INTEGERS };
+
+template <int ROWS, Word WORD>
 NOINLINE void multiply_tile(float* sums, const Left& left, const float* panel, Index depth, bool accumulate) {
   Vector tile[ROWS][PANEL_VECTORS];
   const float* words = left.words;
@@ -57,10 +59,10 @@ NOINLINE void multiply_tile(float* sums, const Left& left, const float* panel, I
         const Vector word = splat(words[row * row_step]);
         UNROLL for (int i = 0; i < PANEL_VECTORS; i++) {
 #ifdef KILN_BF16
-          if (PER_WORD == 2) tile[row][i] = multiply_add_pairs(word, right[i], tile[row][i]);
+          if (WORD == Word::PAIR) tile[row][i] = multiply_add_pairs(word, right[i], tile[row][i]);
 #endif
-          if (PER_WORD == 1) tile[row][i] = multiply_add(word, right[i], tile[row][i]);
-          if (PER_WORD == 4) tile[row][i] = multiply_add_quads(word, right[i], tile[row][i]);
+          if (WORD == Word::ONE_FLOAT) tile[row][i] = multiply_add(word, right[i], tile[row][i]);
+          if (WORD == Word::INTEGERS) tile[row][i] = multiply_add_integers(word, right[i], tile[row][i]);
         }
       }
     }
@@ -71,16 +73,16 @@ NOINLINE void multiply_tile(float* sums, const Left& left, const float* panel, I
       if (!accumulate)
         store(sum, tile[row][i]);
       else
-        store(sum, PER_WORD == 4 ? add_integers(tile[row][i], load(sum)) : tile[row][i] + load(sum));
+        store(sum, WORD == Word::INTEGERS ? add_integers(tile[row][i], load(sum)) : tile[row][i] + load(sum));
     }
   }
 }
 
-template <int PER_WORD>
+template <Word WORD>
 INLINE void multiply_tiles(float* sums, Left left, Index rows, const float* panel, Index depth, bool accumulate) {
   using Tile = void (*)(float*, const Left&, const float*, Index, bool);
-  static constexpr Tile tiles[] = {multiply_tile<1, PER_WORD>, multiply_tile<2, PER_WORD>, multiply_tile<3, PER_WORD>,
-                                   multiply_tile<4, PER_WORD>, multiply_tile<5, PER_WORD>, multiply_tile<6, PER_WORD>};
+  static constexpr Tile tiles[] = {multiply_tile<1, WORD>, multiply_tile<2, WORD>, multiply_tile<3, WORD>,
+                                   multiply_tile<4, WORD>, multiply_tile<5, WORD>, multiply_tile<6, WORD>};
   while (rows > 0) {
     // A tile of one or two rows has too few sums to hide the latency of each.
     const Index taken = rows == TILE_ROWS + 1 || rows == TILE_ROWS + 2 ? 4 : smaller(rows, TILE_ROWS);
@@ -93,9 +95,9 @@ INLINE void multiply_tiles(float* sums, Left left, Index rows, const float* pane
 NOINLINE void multiply(float* sums, Left left, Index rows, const float* panel, Index depth, bool accumulate,
                        bool pairs) {
 #ifdef KILN_BF16
-  if (pairs) return multiply_tiles<2>(sums, left, rows, panel, depth, accumulate);
+  if (pairs) return multiply_tiles<Word::PAIR>(sums, left, rows, panel, depth, accumulate);
 #endif
-  multiply_tiles<1>(sums, left, rows, panel, depth, accumulate);
+  multiply_tiles<Word::ONE_FLOAT>(sums, left, rows, panel, depth, accumulate);
 }
 
 // Writes whole vectors: the last one ends in zeros.

@@ -156,26 +156,43 @@ INLINE Vector larger_magnitude(Vector a, Vector b) {
 INLINE Vector add_integers(Vector a, Vector b) { return from_bits(OP(add_epi32)(bits_of(a), bits_of(b))); }
 INLINE Vector from_integers(Vector value) { return {OP(cvtepi32_ps)(bits_of(value))}; }
 
-// Rounds to signed bytes, four to a lane. Their order is shuffled, which a dot product of two such vectors cannot see.
-INLINE Vector to_quads(Vector a, Vector b, Vector c, Vector d, uint32_t flip) {
-  const Integers first = OP(packs_epi32)(OP(cvtps_epi32)(a.lanes), OP(cvtps_epi32)(b.lanes));
-  const Integers second = OP(packs_epi32)(OP(cvtps_epi32)(c.lanes), OP(cvtps_epi32)(d.lanes));
-  return from_bits(BITS (xor)(OP(packs_epi16)(first, second), bits_of(splat_bits(flip))));
+INLINE Integers to_shorts(Vector a, Vector b) {
+  return OP(packs_epi32)(OP(cvtps_epi32)(a.lanes), OP(cvtps_epi32)(b.lanes));
 }
 
-// `a` holds signed bytes, `b` unsigned ones, and `c` 32-bit integers.
-INLINE Vector multiply_add_quads(Vector a, Vector b, Vector c) {
-#if defined(KILN_VNNI) && defined(KILN_AVX512)
-  return from_bits(_mm512_dpbusd_epi32(bits_of(c), bits_of(b), bits_of(a)));
-#elif defined(KILN_VNNI)
-  return from_bits(_mm256_dpbusd_avx_epi32(bits_of(c), bits_of(b), bits_of(a)));
+// `to_integers` rounds INTEGERS_PER_WORD vectors into one. It shuffles them, which a dot product of two cannot see.
+#ifdef KILN_VNNI
+
+constexpr int INTEGERS_PER_WORD = 4;
+// The instruction takes its right side unsigned. Inverting these bits adds 128 to each byte.
+constexpr uint32_t RIGHT_SHIFT = 0x80808080;
+
+INLINE Vector to_integers(const Vector* values, uint32_t shift) {
+  const Integers bytes = OP(packs_epi16)(to_shorts(values[0], values[1]), to_shorts(values[2], values[3]));
+  return from_bits(BITS (xor)(bytes, bits_of(splat_bits(shift))));
+}
+
+INLINE Vector multiply_add_integers(Vector left, Vector right, Vector sums) {
+#ifdef KILN_AVX512
+  return from_bits(_mm512_dpbusd_epi32(bits_of(sums), bits_of(right), bits_of(left)));
 #else
-  // In 16 bits, since the older instruction for bytes saturates.
-  const Integers even_a = OP(srai_epi16)(OP(slli_epi16)(bits_of(a), 8), 8), odd_a = OP(srai_epi16)(bits_of(a), 8);
-  const Integers even_b = BITS (and)(bits_of(b), OP(set1_epi16)(0xff)), odd_b = OP(srli_epi16)(bits_of(b), 8);
-  return add_integers(c, from_bits(OP(add_epi32)(OP(madd_epi16)(even_a, even_b), OP(madd_epi16)(odd_a, odd_b))));
+  return from_bits(_mm256_dpbusd_avx_epi32(bits_of(sums), bits_of(right), bits_of(left)));
 #endif
 }
+
+#else
+
+// In 16 bits, since the older instruction for bytes saturates.
+constexpr int INTEGERS_PER_WORD = 2;
+constexpr uint32_t RIGHT_SHIFT = 0;
+
+INLINE Vector to_integers(const Vector* values, uint32_t) { return from_bits(to_shorts(values[0], values[1])); }
+
+INLINE Vector multiply_add_integers(Vector left, Vector right, Vector sums) {
+  return add_integers(sums, from_bits(OP(madd_epi16)(bits_of(left), bits_of(right))));
+}
+
+#endif
 
 // Transposes a square of LANES by LANES.
 NOINLINE void transpose(float* to, Index to_step, const float* from, Index from_step) {
