@@ -6,8 +6,11 @@ from dataclasses import dataclass
 
 import torch
 
+ROUNDING_LAYERS = "rounding layers"
+"""In place of a precision. A layer that rounds its input to 8 bits magnifies a last-bit difference to that rounding."""
+
 _TOLERANCE = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 6e-2}
-_ASKED_TOLERANCE = {"fp16": 2e-2, "bf16": 6e-2, "int8": 0.15}
+_ASKED_TOLERANCE = {"fp16": 2e-2, "bf16": 6e-2, "int8": 0.15, ROUNDING_LAYERS: 0.15}
 _TF32_TOLERANCE = 5e-3
 _ROUNDINGS = {torch.float32: 16.0}
 _PIECE = 1 << 23

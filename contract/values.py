@@ -13,8 +13,13 @@ from . import Uncompilable
 Spec = Sequence[Any]
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
-OPTIONS_SLOT = object()
-"""Stands where `transformer_options` was passed, since that has guards of its own."""
+
+
+class OptionsSlot:
+    """Stands where `transformer_options` was passed, since that has guards of its own."""
+
+
+OPTIONS_SLOT = OptionsSlot()
 OPAQUE: Spec = ("opaque",)
 
 RULER = torch.uint8
@@ -100,6 +105,8 @@ def decode(spec: Spec, tensors: Sequence[torch.Tensor] = (), options: Any = None
         return tensors[spec[1]]
     if tag == "length":
         return tensors[spec[1]].shape[0]
+    if tag == "dimension":
+        return tensors[spec[1]].shape[spec[2]]
     if tag in _SEQUENCES:
         return _SEQUENCES[tag]([decode(item, tensors, options) for item in spec[1:]])
     if tag == "dict":

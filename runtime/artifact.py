@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from .. import backends
-from ..contract.values import decode
+from ..contract.values import Spec, decode
 from ..store import Entry, Scratch
 from . import quarantine
 from .call import Call
@@ -34,10 +34,12 @@ class Artifact:
         self.entry = entry
         self.backend = entry.key.parts["backend"]
         self.region = entry.key.parts["region"]
-        self.guards = Guards(entry.meta["guards"])
+        self._options_set: dict[str, Spec] = dict(entry.meta.get("options_set", ()))
+        self.guards = Guards(entry.meta["guards"], numbers_blocks="block_index" in self._options_set)
         self.declined: str | None = entry.meta.get("declined")
         """Why the worker found that such calls cannot be compiled. There is no program then."""
         self.written: list[int] = entry.meta.get("written", [])
+        self._returned: Spec = entry.meta.get("returned", ())
         self.label = quarantine.label(entry.id, self.backend, self.region)
         self.program: backends.Program | None = None
         self.verified: dict[Hashable, Verification] = {}
@@ -68,7 +70,10 @@ class Artifact:
             self._copy = None
 
     def deliver(self, call: Call, outputs: Sequence[torch.Tensor]) -> object:
-        """Overwrite the inputs that the block would have overwritten, and give what it would have returned."""
-        for index, value in zip(self.written, outputs, strict=False):
-            call.tensors[index].copy_(value)
-        return call.settle(decode(self.entry.meta["returned"], [*call.tensors, *outputs[len(self.written) :]]))
+        """Change the inputs and options that the block would have changed, and give what it would have returned."""
+        for name, spec in self._options_set.items():
+            assert call.options is not None
+            call.options[name] = decode(spec, call.tensors)
+        for place, index in enumerate(self.written):
+            call.tensors[index].copy_(outputs[place])
+        return call.settle(decode(self._returned, [*call.tensors, *outputs[len(self.written) :]]))

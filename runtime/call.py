@@ -4,20 +4,21 @@ import functools
 import inspect
 import math
 from collections.abc import Sequence
-from operator import attrgetter
+from itertools import compress, repeat
+from operator import attrgetter, is_
+from types import NoneType
 from typing import Any
 
 import torch
 
 from ..contract import Uncompilable
 from ..contract.carry import WINDOW, find_carry, with_carry
-from ..contract.values import OPTIONS_SLOT, PLAIN_TENSORS, decode, encode
+from ..contract.values import OPTIONS_SLOT, PLAIN_TENSORS, OptionsSlot, Spec, decode, encode
 from . import host
 
 _OPTIONS = "transformer_options"
 _CUDA_ALIGNMENT = 16
-_shape_and_dtype = attrgetter("shape", "dtype")
-_home = attrgetter("__class__", "device")
+_traits = attrgetter("shape", "dtype", "__class__", "device")
 
 
 @functools.cache
@@ -25,27 +26,42 @@ def parameter_names(cls: Any) -> tuple[str, ...]:
     return tuple(inspect.signature(cls.forward).parameters)[1:]
 
 
+class _Form:
+    """What calls of one kind have in common. They share one object, which is quick to look up."""
+
+    def __init__(self, spec: Spec, *traits: tuple[torch.Size, torch.dtype, type, torch.device]) -> None:
+        self.spec, self.layout = spec, tuple(each[:2] for each in traits)
+        dtypes = [dtype for _, dtype in self.layout]
+        if not any(dtype.is_floating_point for dtype in dtypes):
+            raise Uncompilable("it takes no floating-point tensor")
+        self.dtype, self.device = next(dtype for dtype in dtypes if dtype.is_floating_point), traits[0][3]
+        for shape, _, cls, device in traits:
+            if cls not in PLAIN_TENSORS:
+                raise Uncompilable(f"it is given a {cls.__name__}")
+            if device != self.device or 0 in shape:
+                raise Uncompilable("one of its inputs is empty or on another device")
+        # With a vector per sample, as in a time embedding, reading the weights is all the work.
+        self.is_light = all(len(shape) <= 2 for shape, _ in self.layout)
+        self.has_bool_mask = torch.bool in dtypes
+
+
+_form = functools.lru_cache(maxsize=1024)(_Form)
+
+
 @functools.lru_cache(maxsize=1024)
-def _inspect(
-    layout: tuple[tuple[torch.Size, torch.dtype], ...], *homes: tuple[type, torch.device]
-) -> tuple[torch.dtype, torch.device, bool, bool]:
-    """The dtype and device that the call computes with, whether it is light, and whether it has a boolean mask."""
-    dtype = next((dtype for _, dtype in layout if dtype.is_floating_point), None)
-    if dtype is None:
-        raise Uncompilable("it takes no floating-point tensor")
-    device = homes[0][1]
-    for (shape, _), (cls, place) in zip(layout, homes, strict=True):
-        if cls not in PLAIN_TENSORS:
-            raise Uncompilable(f"it is given a {cls.__name__}")
-        if place != device or 0 in shape:
-            raise Uncompilable("one of its inputs is empty or on another device")
-    # With a vector per sample, as in a time embedding, reading the weights is all the work.
-    is_light = all(len(shape) <= 2 for shape, _ in layout)
-    return dtype, device, is_light, any(dtype == torch.bool for _, dtype in layout)
+def _plain_spec(kinds: tuple[type, ...], keywords: tuple[str, ...]) -> Spec | None:
+    """The spec of a call with nothing but distinct tensors, None and the options, as most calls are."""
+    if not set(kinds) <= {torch.Tensor, NoneType, OptionsSlot}:
+        return None
+    values = [
+        torch.empty(0) if kind is torch.Tensor else OPTIONS_SLOT if kind is OptionsSlot else None for kind in kinds
+    ]
+    count = len(kinds) - len(keywords)
+    return encode((tuple(values[:count]), dict(zip(keywords, values[count:], strict=True))), [])
 
 
 class Call:
-    __slots__ = ("_carry", "device", "dtype", "is_light", "layout", "opaque_attention", "options", "spec", "tensors")
+    __slots__ = ("_carry", "device", "dtype", "form", "layout", "opaque_attention", "options", "spec", "tensors")
 
     def __init__(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.options: dict[str, Any] | None = None
@@ -56,15 +72,19 @@ class Call:
             self.options, args = args[place], (*args[:place], OPTIONS_SLOT, *args[place + 1 :])
         self._carry: tuple[int, list[Any], list[int]] | None = None
         arguments = [*args, *kwargs.values()]
-        if list in map(type, arguments) and (position := find_carry(arguments)) is not None:
+        kinds = tuple(map(type, arguments))
+        if list in kinds and (position := find_carry(arguments)) is not None:
             slots, cursor = arguments[position : position + 2]
             self._carry = position, slots, cursor
             args, kwargs = with_carry(args, kwargs, position, slots[cursor[0] : cursor[0] + WINDOW], [0])
-        self.tensors: list[torch.Tensor] = []
-        self.spec = encode((args, kwargs), self.tensors)
-        self.layout: tuple[tuple[torch.Size, torch.dtype], ...] = tuple(map(_shape_and_dtype, self.tensors))
-        self.dtype, self.device, self.is_light, has_bool_mask = _inspect(self.layout, *map(_home, self.tensors))
-        self.opaque_attention = host.attention_is_special(self.options, has_bool_mask)
+        self.tensors: list[torch.Tensor] = list(compress(arguments, map(is_, kinds, repeat(torch.Tensor))))
+        spec = _plain_spec(kinds, tuple(kwargs))
+        if spec is None or len(set(map(id, self.tensors))) < len(self.tensors):
+            self.tensors = []
+            spec = encode((args, kwargs), self.tensors)
+        self.form = form = _form(spec, *map(_traits, self.tensors))
+        self.spec, self.layout, self.dtype, self.device = form.spec, form.layout, form.dtype, form.device
+        self.opaque_attention = host.attention_is_special(self.options, form.has_bool_mask)
 
     def arguments(self, tensors: Sequence[torch.Tensor], options: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The same call with other tensors."""

@@ -41,6 +41,10 @@ class Choices:
     def waits(self) -> bool:
         return self.mode == "wait"
 
+    @property
+    def lowers_precision(self) -> bool:
+        return self.options is not None and self.options.precision != PRECISIONS[0]
+
     def in_force(self, settings: Settings) -> dict[str, tuple[Any, str]]:
         """Each widget's effective value and where it came from."""
         values = {name: (getattr(self, name), "the node") for name in ("backend", "mode", "on_failure")}

@@ -10,6 +10,7 @@ from ..contract import messages
 from ..contract.code import ATTENTION, STOCK, fingerprint, is_stock
 from ..contract.values import OPAQUE, Spec, encode_or_opaque, frozen
 from . import host
+from .bindings import Bindings
 
 Options = dict[str, Any] | None
 _NOTHING: Mapping[str, Any] = {}
@@ -31,6 +32,24 @@ def _table(options: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     return {key: row for key, row in table.items() if key not in _BY_POSITION or any(at in row for at in places)}
 
 
+def replaces_attention_in_stage(options: Mapping[str, Any]) -> bool:
+    """Of any block in the call's stage, whatever its `block_index`."""
+    if not (table := options.get("patches_replace")):
+        return False
+    places = [place for name in _BY_POSITION for place in table.get(name, ())]
+    if not isinstance(block := options.get("block"), tuple):
+        return bool(places)
+    return any(not isinstance(place, tuple) or place[:2] == block[:2] for place in places)
+
+
+def patches_attention(options: Options) -> bool:
+    """A forecast that saves a trace. The guards decide."""
+    if not options:
+        return False
+    patches = _table(options, "patches")
+    return replaces_attention_in_stage(options) or any(str(name).startswith("attn") for name in patches)
+
+
 def patch_names(options: Options) -> tuple[str, ...]:
     return tuple(str(key) for name in messages.PATCH_TABLES for key in _table(options or _NOTHING, name))
 
@@ -50,7 +69,9 @@ def _describe(value: Any) -> Spec:
 
 
 class Guards:
-    def __init__(self, guards: messages.Guards) -> None:
+    def __init__(self, guards: messages.Guards, *, numbers_blocks: bool = False) -> None:
+        """With `numbers_blocks` the region sets `block_index` itself, so the call's own says nothing."""
+        self._numbers_blocks = numbers_blocks
         self._absent: dict[str, set[str]] = defaultdict(set)
         """By patch table, with "" for the options themselves."""
         self._present: list[tuple[str, str, str]] = []
@@ -63,17 +84,16 @@ class Guards:
         self._keys = [("".join(path), set(names)) for path, names in guards["keys"]]
 
         self._code = guards["code"]
-        paths = defaultdict(list)
-        for module, path, _ in self._code:
-            paths[module].append(path)
-        self._code_readers = [(module, attrgetter(*names)) for module, names in paths.items()]
-        self._code_seen: list[Any] | None = None
+        self._bindings: Bindings | None = None
+        self._attention: Any = None
         self._code_miss: Miss | None = None
 
     def miss(self, options: Options) -> Miss | None:
         return self.code_miss() or self._options_miss(options or _NOTHING)
 
     def _options_miss(self, options: Mapping[str, Any]) -> Miss | None:
+        if self._numbers_blocks and replaces_attention_in_stage(options):
+            return Miss("a patch replaces its attention", foreign=True)
         for table, names in self._absent.items():
             entries = _table(options, table) if table else options
             if entries and not names.isdisjoint(entries):
@@ -92,13 +112,13 @@ class Guards:
 
     def code_miss(self) -> Miss | None:
         """Fingerprints are only taken again when some name has come to mean another object."""
-        try:
-            seen = [host.attention_function(), *[read(sys.modules[module]) for module, read in self._code_readers]]
-            unchanged = seen == self._code_seen
-        except (KeyError, AttributeError, RuntimeError, ValueError):
-            return Miss("ComfyUI's code changed", foreign=False)
-        if not unchanged:
-            self._code_seen, self._code_miss = seen, self._compare_code()
+        if self._bindings is None or self._attention is not host.attention_function() or not self._bindings.hold():
+            try:
+                bindings = Bindings((module, path) for module, path, _ in self._code)
+            except (KeyError, AttributeError):
+                return Miss("ComfyUI's code changed", foreign=False)
+            self._code_miss = self._compare_code()
+            self._bindings, self._attention = bindings, host.attention_function()
         return self._code_miss
 
     def _compare_code(self) -> Miss | None:

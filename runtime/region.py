@@ -8,13 +8,15 @@ from torch import nn
 from .. import backends
 from ..contract import Uncompilable
 from ..contract.clock import synchronised_clock
+from ..contract.comparison import ROUNDING_LAYERS
 from . import host
 from .artifact import Artifact, Verification
 from .block import Block, is_own_method
 from .call import Call
 from .execution import execute, run_reference, without_override
 from .failure import Failure
-from .regions import heavy_parts
+from .guards import patches_attention
+from .regions import encloses_block, find_regions, heavy_parts, is_lone_product
 from .route import Route
 from .swap import Forward, swapped
 
@@ -37,10 +39,13 @@ class Region:
         self._weights: object = None
         # A part's own parts are swapped along with it.
         self._parts: list[Region] | None = [] if is_part else None
+        self._encloses_block = not is_part and encloses_block(module)
+        # On a GPU its artifact would call the very kernel that eager calls.
+        self._pays_on_cpu_only = is_lone_product(module) and not run.choices.lowers_precision
 
     def __call__(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         run = self._run
-        if run.step.is_in_eager_call:
+        if run.step.is_in_eager_call or (self._pays_on_cpu_only and args and not getattr(args[0], "is_cpu", True)):
             return forward(*args, **kwargs)
         if (planned := self._plan(forward, args, kwargs)) is None:
             return forward(*args, **kwargs)
@@ -51,7 +56,9 @@ class Region:
                     return result
             except Uncompilable as reason:
                 route = run.detour(self._class.__name__, str(reason))
-        run.step.eager.append(route)
+        # The block within answers for itself.
+        if not (route.descends and self._encloses_block):
+            run.step.eager.append(route)
         if route.descends:
             with swapped((part.module, part) for part in self._heavy_parts()):
                 return forward(*args, **kwargs)
@@ -64,7 +71,7 @@ class Region:
         """None for a call that is not worth counting."""
         try:
             call = Call(self._class, args, kwargs)
-            if call.is_light or host.is_capturing(call.device):
+            if call.form.is_light or host.is_capturing(call.device):
                 return None
             return self._route(call, forward), call
         except Uncompilable as reason:
@@ -77,7 +84,10 @@ class Region:
 
     def _heavy_parts(self) -> list["Region"]:
         if self._parts is None:
-            self._parts = [Region(self._run, part, self._position, is_part=True) for part in heavy_parts(self.module)]
+            modules = (find_regions if self._encloses_block else heavy_parts)(self.module)
+            self._parts = [
+                Region(self._run, part, self._position, is_part=not self._encloses_block) for part in modules
+            ]
         return self._parts
 
     def _eager(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
@@ -91,6 +101,8 @@ class Region:
     def _route(self, call: Call, forward: Forward) -> Route:
         if not is_own_method(self.module, "forward", forward):
             raise Uncompilable("another pack replaced its forward")
+        if self._encloses_block and (call.opaque_attention or patches_attention(call.options)):
+            raise Uncompilable("other code takes part in its attention")
         block = self._block
         if block is None or not block.is_current(call.dtype, call.device):
             block = self._block = Block(self.module, call.dtype, call.device)
@@ -101,11 +113,10 @@ class Region:
         weights = block.weights.layout()
         if weights is not self._weights:
             self._weights, self._routes = weights, self._run.routes_of(block.digest, weights)
-        routes = self._routes.setdefault((call.spec, call.layout, call.device, call.opaque_attention), [])
+        routes = self._routes.setdefault((call.form, call.opaque_attention), [])
         for route in routes:
             if route.applies(call.options):
                 return route
-        self._run.step.is_steady = False
         routes.append(self._run.router.route(self._class, self._position, block, call, weights))
         return routes[-1]
 
@@ -152,8 +163,7 @@ class Region:
         artifact.drop_files()
         if outputs is None:
             return None
-        # A layer that rounds its input to 8 bits turns a difference in the last bit into one as large as that rounding.
-        precision = "int8" if weights.opaque_layers else artifact.entry.key.parts["precision"]
+        precision = ROUNDING_LAYERS if weights.opaque_layers else artifact.entry.key.parts["precision"]
         comparison = reference.judge(outputs, call, precision)
         if not comparison.acceptable:
             self._run.reject(route, "mismatch", "verify", str(comparison))

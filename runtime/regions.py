@@ -6,6 +6,7 @@ from itertools import accumulate
 from torch import nn
 
 from .call import parameter_names
+from .capture import layer_kind
 
 LEAST_WEIGHTS = 1 << 16
 """Below this many weights, a call is too short to gain anything."""
@@ -19,6 +20,20 @@ def _is_stack(module: nn.Module) -> bool:
         return True
     members = list(module.children()) if isinstance(module, (nn.Sequential, nn.ModuleList)) else []
     return bool(members) and all(member._modules for member in members)
+
+
+def _is_long_stack(module: nn.Module) -> bool:
+    """Nothing acts between the members of a list of one."""
+    return _is_stack(module) and not (type(module) is nn.ModuleList and len(module) == 1)
+
+
+def encloses_block(region: nn.Module) -> bool:
+    """Whether it is one block with the layers around it, as in the transformers of SD 1.5."""
+    return any(map(_is_stack, region.modules()))
+
+
+def is_lone_product(region: nn.Module) -> bool:
+    return layer_kind(region) in ("Linear", "Conv1d", "Conv2d", "Conv3d")
 
 
 def _is_callable(module: nn.Module) -> bool:
@@ -37,7 +52,7 @@ def _is_heavy(module: nn.Module) -> bool:
 
 
 def find_regions(model: nn.Module) -> list[nn.Module]:
-    """The largest heavy modules below `model` that hold no stack."""
+    """The largest heavy modules below `model` that hold no stack of several blocks."""
     return list(dict.fromkeys(_regions_below(model)))
 
 
@@ -45,7 +60,7 @@ def _regions_below(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         if _is_torch_compiled(child):
             continue
-        if not _is_callable(child) or any(_is_stack(part) or _is_torch_compiled(part) for part in child.modules()):
+        if not _is_callable(child) or any(_is_long_stack(part) or _is_torch_compiled(part) for part in child.modules()):
             yield from _regions_below(child)
         elif _is_heavy(child):
             yield child

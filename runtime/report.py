@@ -75,7 +75,7 @@ class RunReport:
         cls, model: str, routes: Iterable[Route], choices: dict[str, tuple[Any, str]], graph_note: str
     ) -> "RunReport":
         falls_back = choices["on_failure"][0] != "error"
-        rows = [Row.of(route, falls_back=falls_back) for route in routes]
+        rows = [Row.of(route, falls_back=falls_back) for route in routes if route.eager_calls or not route.descends]
         return cls(model, host.prompt_id(), rows, choices, graph_note)
 
     def reasons(self) -> set[str]:

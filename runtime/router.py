@@ -52,11 +52,8 @@ class Router:
         offers = [offer for offer in self.offers(call.device) if offer.key_parts]
         calls_back = call.opaque_attention or bool(block.weights.opaque_layers)
         able = [offer for offer in offers if offer.calls_back]
-        if block.weights.opaque_layers and offers and not able:
-            route.descends, route.reason = True, "this backend cannot call layers that have their own way to multiply"
-            return route
-        # Failing these, the others still serve blocks that turn out to have no attention.
-        if block.weights.opaque_layers or (calls_back and any(offer.recipes for offer in able)):
+        # Failing these, the others serve the blocks whose trace turns out to call nothing back.
+        if calls_back and any(offer.recipes for offer in able):
             offers = able
         supplies = [Supply(self._engine, offer, request, self._shapes_mode, self._known_keys) for offer in offers]
         everyone, builds = self.offers(call.device), self._builds[block.digest]

@@ -40,7 +40,7 @@ class Step:
     """Every artifact is compared with eager, and eager's result is used."""
     is_in_eager_call: bool = False
     is_steady: bool = True
-    """Nothing was built, loaded or verified, so its time means something."""
+    """No artifact was new to it, so its time means something."""
 
 
 class Run:
@@ -62,9 +62,9 @@ class Run:
         engine.notice_retry()
         engine.queue.before_sampling(may_unload=may_unload)
         self.router = Router(engine, choices)
-        self.cuda_graphs = self._cuda_graphs()
+        self.cuda_graphs, self._why_no_graphs = self._cuda_graphs()
         modules = find_regions(model)
-        for gone in self.kept_blocks.keys() - modules:
+        for gone in self.kept_blocks.keys() - model.modules():
             del self.kept_blocks[gone]
         self._regions = [Region(self, module, f"{index} of {len(modules)}") for index, module in enumerate(modules, 1)]
         self._routes: dict[Hashable, dict[object, list[Route]]] = {}
@@ -73,14 +73,14 @@ class Run:
         self.step = Step()
         self.is_in_step = False
 
-    def _cuda_graphs(self) -> CudaGraphs | None:
+    def _cuda_graphs(self) -> tuple[CudaGraphs | None, str]:
+        """The model's graphs, or what stands in their way if they were asked for."""
         is_wanted = self.choices.options is not None and self.choices.options.effort == "high" and host.has_cuda()
         obstacle = host.obstacle_to_cuda_graphs() if is_wanted else ""
-        self._graph_note = obstacle
         if is_wanted and not obstacle:
-            return self.engine.cuda_graphs.setdefault(self.model, CudaGraphs())
+            return self.engine.cuda_graphs.setdefault(self.model, CudaGraphs()), ""
         self.engine.cuda_graphs.pop(self.model, None)
-        return None
+        return None, obstacle
 
     def routes_of(self, block_digest: str, weights: Hashable) -> dict[object, list[Route]]:
         """Equal blocks share their routes."""
@@ -191,7 +191,7 @@ class Run:
         routes = list(self._all_routes())
         for name in {route.supply.offer.name for route in routes if route.supply}:
             backends.backend(name).release_memory()
-        note = self._graph_note if self.cuda_graphs is None else self.cuda_graphs.end_run()
+        note = self._why_no_graphs if self.cuda_graphs is None else self.cuda_graphs.end_run()
         report = RunReport.of(type(self.model).__name__, routes, self.choices.in_force(self.engine.settings), note)
         for reason in report.reasons() - {reason for earlier in self.engine.reports for reason in earlier.reasons()}:
             log.info("Kiln: part of %s ran uncompiled: %s.", report.model, reason)

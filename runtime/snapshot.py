@@ -2,8 +2,7 @@
 
 import functools
 from dataclasses import is_dataclass
-from itertools import compress, repeat
-from operator import contains, getitem
+from operator import getitem
 from typing import Any
 
 import torch
@@ -47,10 +46,13 @@ class Snapshot:
 
         # The root's hooks and forward run around Kiln's forward as they would around its own.
         self._below_root = self._attributes[1:]
-        self._registries: list[dict[Any, Any]] = [
+        registries: list[dict[Any, Any]] = [
             *(part._modules for part in parts),
             *(hooks for part in parts[1:] for hooks in (part._forward_hooks, part._forward_pre_hooks)),
         ]
+        # Most tables are empty, which is quicker to tell than that they are equal.
+        self._empty = [table for table in (*registries, *tensor_tables) if not table]
+        self._registries, tensor_tables = list(filter(None, registries)), list(filter(None, tensor_tables))
         self._registered = list(map(dict, self._registries))
         self._forwards = self._foreign_forwards()
 
@@ -64,7 +66,7 @@ class Snapshot:
                 return False
         except (KeyError, RuntimeError, ValueError):  # An attribute is gone, or is now an array.
             return False
-        if self._registries != self._registered or self._foreign_forwards() != self._forwards:
+        if any(self._empty) or self._registries != self._registered or self._foreign_forwards() != self._forwards:
             return False
         if (counts := list(map(len, self._counted))) == self._counts:
             return True
@@ -82,7 +84,7 @@ class Snapshot:
 
     def _foreign_forwards(self) -> list[Any]:
         """Kiln's own swaps come and go, and change nothing."""
-        having_one = compress(self._below_root, map(contains, self._below_root, repeat("forward")))
+        having_one = [own for own in self._below_root if "forward" in own]
         return [
             unswapped(own["forward"]) for own in having_one if getattr(own["forward"], "replaced", True) is not None
         ]

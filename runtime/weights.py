@@ -15,8 +15,8 @@ from .capture import capture_weights, computes_as_plain
 Layout = tuple[torch.Size, torch.dtype]
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-_NO_PATCHES: tuple[list[Any], list[Any]] = ([], [])
-_patches = attrgetter("weight_function", "bias_function")
+_weight_patches, _bias_patches = attrgetter("weight_function"), attrgetter("bias_function")
+_layout_of = attrgetter("shape", "dtype")
 # Compares the types, devices, sizes and strides of many tensors in one call, and keeps none of them alive.
 _TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
 
@@ -52,7 +52,7 @@ class Weights:
         with host.without_patches(layer):
             weights = capture_weights(layer, kind, self.dtype, self.device, examines=True)
         position = len(self._names) + sum(len(layouts) for *_, layouts in self._captured)
-        self._captured.append((position, layer, kind, [(weight.shape, weight.dtype) for weight in weights]))
+        self._captured.append((position, layer, kind, list(map(_layout_of, weights))))
 
     def resume(self) -> bool:
         """Whether they can be taken in another run, whose layout is then worked out anew."""
@@ -62,7 +62,7 @@ class Weights:
     def layout(self) -> tuple[Layout, ...]:
         """What `take` would give now, without moving or patching anything. The same object while nothing changes."""
         stored = self._stored()
-        patched = list(map(_patches, self._layers)).count(_NO_PATCHES) != len(self._layers)
+        patched = any(map(_weight_patches, self._layers)) or any(map(_bias_patches, self._layers))
         if self._guards is None or patched != self._patched or not self._guards.check(*stored):
             self._work_out_layout(stored, patched)
         return self._layout
@@ -81,7 +81,7 @@ class Weights:
                 tensors[position] = borrowed[name == "bias"]
         for position, layer, kind, _ in self._captured:
             tensors[position:position] = capture_weights(layer, kind, dtype, device)
-        if tuple([(tensor.shape, tensor.dtype) for tensor in tensors]) != self._layout:
+        if tuple(map(_layout_of, tensors)) != self._layout:
             raise Uncompilable("a patch changes the shape or type of a weight")
         return [_plain_on(device, tensor) for tensor in tensors]
 

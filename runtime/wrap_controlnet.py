@@ -26,6 +26,7 @@ class _CompiledControlNet(_Base):
 
     def get_control(self, *args: Any, **kwargs: Any) -> Any:
         if self._kiln_run is None:
+            # No blocks are kept between runs: a Control-LoRA drops its whole model after each, to free the VRAM.
             self._kiln_run = Run(engine(), self.kiln_choices, self.control_model, may_unload=False)
         return self._kiln_run.run_step(partial(super().get_control, *args, **kwargs))
 

@@ -12,6 +12,11 @@ from .mixin import mix_in
 from .run import Run
 
 
+def _sizes(*arguments: Any) -> tuple[Any, ...]:
+    """Of the picture or latent, and of the tiles."""
+    return tuple(value if isinstance(value, int) else getattr(value, "shape", None) for value in arguments)
+
+
 class _CompiledVAE:
     """Mixed into the VAE's own class, so that copies made by later nodes stay compiled."""
 
@@ -27,7 +32,7 @@ class _CompiledVAE:
         run = Run(engine(), self.kiln_choices, self.first_stage_model, kept_blocks=self.kiln_blocks)
         self._kiln_is_running = True
         try:
-            return run.run_step(method)
+            return run.run_step(method, (type(self.first_stage_model).__name__, name, _sizes(*args, *kwargs.values())))
         finally:
             self._kiln_is_running = False
             run.finish()

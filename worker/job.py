@@ -9,6 +9,7 @@ import torch
 
 from .. import backends
 from ..backends.attention import opaque_attention
+from ..backends.opaque_linear import opaque_linear
 from ..contract import Uncompilable, messages
 from ..contract.comparison import all_finite, compare
 from . import errors
@@ -16,6 +17,11 @@ from .cut import cut_out, operations
 from .precision import lower_precision
 from .size_guards import size_guards
 from .trace import Trace
+
+_CALLS_BACK = {
+    opaque_linear: "layers that have their own way to multiply",
+    opaque_attention: "the attention function that was chosen",
+}
 
 
 @torch.no_grad()
@@ -70,11 +76,12 @@ def run(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], None])
 
 
 def _require_callable(program: torch.export.ExportedProgram, task: messages.BuildTask) -> None:
-    """Only a trace tells whether a block has any attention."""
-    if program.graph.find_nodes(op="call_function", target=opaque_attention):
-        device = torch.device(task["request"]["device"])
-        if not backends.backend(task["backend"]).recipes(device, task["target"])[0].calls_back:
-            raise Uncompilable("this backend cannot call the attention function that was chosen")
+    """Only a trace tells what a block calls."""
+    device = torch.device(task["request"]["device"])
+    for op, name in _CALLS_BACK.items():
+        is_called = program.graph.find_nodes(op="call_function", target=op)
+        if is_called and not backends.backend(task["backend"]).recipes(device, task["target"])[0].calls_back:
+            raise Uncompilable(f"this backend cannot call {name}")
 
 
 def _try(

@@ -4,8 +4,10 @@ Blocks copy every entry and read their own position, mostly for patches that are
 would give each block its own artifact. So values start hidden, and only one that the block really uses is revealed.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
+
+import torch
 
 from ..contract import Uncompilable
 from ..contract.messages import PATCH_TABLES, Guards, presence
@@ -13,6 +15,9 @@ from ..contract.values import OPAQUE, Spec, decode, frozen
 
 Path = tuple[str, ...]
 
+_WRITES = "it writes to transformer_options"
+_NEVER_WRITTEN = (*PATCH_TABLES, "block")
+"""The server's guards find a block's patches by these."""
 _POSITIONS = (("block",), ("block_index",))
 _USES = (
     "bool len iter contains call eq ne lt le gt ge int float index str format neg abs setitem "
@@ -61,14 +66,16 @@ class _Listed(str):
 class Reads:
     """What one trace has asked so far."""
 
-    def __init__(self, described: dict[str, Any]) -> None:
-        self._described = described
+    def __init__(self, described: dict[str, Any], *, may_write: bool) -> None:
+        self._described, self._may_write = described, may_write
         self._presence: dict[Path, str] = {}
         self._values: dict[Path, Spec] = {}
         self._keys: dict[Path, list[str]] = {}
         self._copied = False
+        self._written: dict[str, Any] = {}
 
     def options(self) -> dict[str, Any]:
+        self._written, self._copied = {}, False
         return self._table((), self._described)
 
     def reveal(self, path: Path) -> None:
@@ -82,10 +89,14 @@ class Reads:
         if self._values[path] == OPAQUE:
             raise Uncompilable(f"it uses the option {path[0]}, which Kiln cannot pass to compiled code")
 
+    def writes(self, inputs: Sequence[torch.Tensor]) -> list[tuple[str, Spec]]:
+        """What the block left in the latest options, for the server to set after each call."""
+        return [(name, _written_spec(value, inputs)) for name, value in self._written.items()]
+
     def guards(self, literals: set[str]) -> Guards:
         """`literals` are the names in the block's code. Once it has copied the options, it may look up any of them."""
         if self._copied:
-            options = self.options()
+            options = self._table((), self._described)
             for name in literals:
                 options.get(name)
         return {
@@ -110,7 +121,7 @@ class Reads:
         def asked(name: object) -> None:
             if not isinstance(name, str):
                 listed()
-            elif path or not (name in PATCH_TABLES or isinstance(name, _Listed)):
+            elif path or not (name in PATCH_TABLES or isinstance(name, _Listed) or name in self._written):
                 self._presence[(*path, name)] = presence(entries, name)
 
         def listed() -> None:
@@ -122,19 +133,41 @@ class Reads:
             else:
                 self._copied = True
 
-        return _Recording(entries, _Observer(asked, listed, looped), writable=False)
+        def stored(name: object, value: Any) -> None:
+            # An earlier copy would keep the old entry, which is guarded no more.
+            is_late = self._copied and name not in self._written
+            if path or is_late or not self._may_write or not isinstance(name, str) or name in _NEVER_WRITTEN:
+                raise Uncompilable(_WRITES)
+            self._written[name] = value
+
+        return _Recording(entries, _Observer(asked, listed, looped, stored), is_copy=False)
+
+
+def _written_spec(value: Any, inputs: Sequence[torch.Tensor]) -> Spec:
+    """Only whole numbers, and of those that vary only the inputs' own sizes."""
+    if type(value) in (list, tuple, torch.Size):
+        return (type(value).__name__, *(_written_spec(item, inputs) for item in value))
+    if type(value) is int:
+        return ("int", value)
+    if type(value) is torch.SymInt:
+        for index, tensor in enumerate(inputs):
+            for dimension, size in enumerate(tensor.shape):
+                if isinstance(size, torch.SymInt) and size.node.expr == value.node.expr:
+                    return ("dimension", index, dimension)
+    raise Uncompilable(_WRITES)
 
 
 class _Observer(NamedTuple):
     asked: Callable[[object], None]
     listed: Callable[[], None]
     looped: Callable[[], None]
+    stored: Callable[[object, Any], None]
 
 
 class _Recording(dict[str, Any]):
-    def __init__(self, entries: dict[str, Any], observer: _Observer, *, writable: bool) -> None:
+    def __init__(self, entries: dict[str, Any], observer: _Observer, *, is_copy: bool) -> None:
         super().__init__(entries)
-        self._observer, self._writable = observer, writable
+        self._observer, self._is_copy = observer, is_copy
 
     def __contains__(self, name: object) -> bool:
         self._observer.asked(name)
@@ -149,7 +182,8 @@ class _Recording(dict[str, Any]):
         return super().get(name, default)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self._require_copy()
+        if not self._is_copy:
+            self._observer.stored(name, value)
         super().__setitem__(name, value)
 
     def __iter__(self) -> Iterator[str]:
@@ -161,11 +195,11 @@ class _Recording(dict[str, Any]):
         return super().__len__()
 
     def copy(self) -> "_Recording":
-        return _Recording(dict(super().items()), self._observer, writable=True)
+        return _Recording(dict(super().items()), self._observer, is_copy=True)
 
     def _require_copy(self) -> None:
-        if not self._writable:
-            raise Uncompilable("it writes to transformer_options")
+        if not self._is_copy:
+            raise Uncompilable(_WRITES)
 
 
 def _record(name: str, *, writes: bool) -> None:

@@ -38,12 +38,13 @@ class Trace:
         self._call = request["call"]
         self._skeleton = Skeleton(request["skeleton"], device)
         CALL_LAYERS.set(self._skeleton.opaque_layers)
-        self._reads = Reads(request["options"])
+        # An attention override would miss what the server sets only after the call.
+        self._reads = Reads(request["options"], may_write=not request["opaque_attention"])
         self._stand_ins = StandIns(request["opaque_attention"])
         self._code = CodeWatch()
         self._code_guards: list[tuple[str, str, str]] = []
         self.results: dict[str, Any] = {}
-        """How to turn the flat outputs back into what the block returns, and which inputs it overwrites."""
+        """How to turn the flat outputs back into what the block returns, and which inputs and options it sets."""
 
     def run_eager(self) -> tuple[torch.Tensor, ...]:
         with self._stand_ins.installed():
@@ -131,4 +132,6 @@ class Trace:
         spec = encode(returned, known)
         if watched:
             self.results = {"written": written, "returned": spec}
+        # Only the export tells a size that varies from a number.
+        self.results["options_set"] = self._reads.writes(tensors[: len(self.inputs)])
         return tuple(tensor.contiguous() for tensor in (*(inputs[index] for index in written), *known[len(inputs) :]))

@@ -5,7 +5,7 @@ from harness import workflow
 from locations import PACK_ROOT
 
 FLUX = {"DoubleStreamBlock", "SingleStreamBlock"}
-UNET = {"ResBlock", "BasicTransformerBlock"}
+UNET = {"ResBlock", "SpatialTransformer"}
 DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 

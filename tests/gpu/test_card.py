@@ -89,5 +89,5 @@ def test_quantised_weights_whose_first_use_has_a_lora(tmp_path, weights):
     for twins in (first, patched, bare):
         assert not twins.failures
         assert twins.compiled > 0
-        assert "Block: not compiled" not in twins.report
+        assert not re.search(r"(Block|Transformer)[^:]*: not compiled", twins.report)
     assert patched.compiles == bare.compiles == 0

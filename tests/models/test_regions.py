@@ -41,6 +41,38 @@ def test_a_stage_that_takes_more_than_one_input_is_run_by_python(find_regions):
     assert find_regions(nn.ModuleList([Block(Stage(layer))])) == [layer]
 
 
+class Tower(nn.Module):
+    def __init__(self, depth):
+        super().__init__()
+        self.entry = nn.Linear(256, 256)
+        self.blocks = nn.ModuleList(Block(nn.Linear(256, 256)) for _ in range(depth))
+
+    def forward(self, x):
+        return self.blocks[-1](self.entry(x))
+
+
+def test_a_single_block_is_compiled_with_the_layers_around_it(find_regions):
+    single, double = Tower(1), Tower(2)
+    assert find_regions(nn.ModuleList([single, double])) == [single, double.entry, *double.blocks]
+
+
+@pytest.mark.parametrize(
+    ("device", "precision", "is_region"), [("cpu", "model", True), ("meta", "model", False), ("meta", "bf16", True)]
+)
+def test_a_lone_product_is_left_alone_off_the_cpu(comfyui, tmp_path, monkeypatch, device, precision, is_region):
+    from comfyui_kiln.runtime.choices import Choices, Options
+    from comfyui_kiln.runtime.engine import Engine
+    from comfyui_kiln.runtime.run import Run
+
+    monkeypatch.setenv("KILN_MODE", "cache-only")
+    layer, engine = nn.Linear(256, 256, device=device), Engine(tmp_path)
+    run = Run(engine, Choices("inductor", options=Options(precision=precision)), nn.ModuleList([layer]))
+    with torch.no_grad():
+        assert run.run_step(lambda: layer(torch.ones(1, 2, 256, device=device))).shape == (1, 2, 256)
+    run.finish()
+    assert engine.calls["eager"] == is_region
+
+
 def test_blocks_that_only_note_their_number_are_equal(comfyui):
     import comfy.ops
     from comfy.ldm.lumina.model import JointTransformerBlock

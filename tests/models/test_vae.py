@@ -2,7 +2,12 @@
 
 import pytest
 
+from comfyui_kiln.runtime.cache import Cache
+from comfyui_kiln.runtime.ledger import Ledger
+from comfyui_kiln.runtime.settings import Settings
 from harness.graphs import vae_workflow
+from support.injection import entries, tamper
+from support.servers import start_server
 from support.twins import render_twins
 
 TILES = {"tile_size": 64, "overlap": 0, "temporal_size": 8, "temporal_overlap": 4}
@@ -36,3 +41,22 @@ def test_video_whole_longer_and_tiled(run_vae, node):
     longer = run_vae("wan", node, size=32, frames=33)
     assert longer.compiles == 0, longer.report
     run_vae("wan", f"{node}Tiled", size=32, frames=17, **TILES)
+
+
+@pytest.mark.slow
+def test_auto_goes_back_to_eager_when_real_decodes_get_slower(tmp_path):
+    def decode(server, backend):
+        graph = vae_workflow("sd15", "VAEDecode", size=32, kiln={"backend": backend}, plain_branch=True, report=True)
+        return render_twins(server, graph=graph)
+
+    cache = tmp_path / "cache"
+    with start_server(tmp_path, cache) as server:
+        decode(server, "inductor").assert_right_and_compiled()
+    tamper(cache, "Upsample", "__import__('time').sleep(0.5)")
+    ledger = Ledger(Cache(Settings(), cache, tmp_path))
+    for entry in entries(cache):
+        ledger.note_speedup(entry, 2.0)
+    with start_server(tmp_path, cache, env={"KILN_MODE": "cache-only"}) as server:
+        decodes = [decode(server, "auto") for _ in range(6)]
+    assert [twins.compiled > 0 for twins in decodes] == [True] * 4 + [False] * 2
+    assert "real steps were slower" in decodes[-1].report

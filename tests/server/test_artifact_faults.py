@@ -8,7 +8,7 @@ from support.injection import copy_cache, entries, tamper
 from support.servers import patch, start_server, warnings
 from support.twins import TOLERANCE, render_twins, twin_workflow, wait_for
 
-BLOCK = "BasicTransformerBlock"
+BLOCK = "SpatialTransformer"
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def test_a_late_nan_redoes_the_step_with_its_controlnet(tampered, when):
     twins = render_twins(server, controlnet=1.0, steps=3)
     assert twins.error < TOLERANCE
     assert twins.compiled > 0
-    assert twins.compiled + twins.eager == 3 * 17
+    assert twins.compiled + twins.eager == 3 * 9
     assert {failure["kind"] for failure in twins.failures} == {"mismatch"}
     blamed = {job["region"] for job in twins.jobs}
     assert BLOCK in blamed
@@ -116,7 +116,7 @@ def test_only_a_death_inside_an_artifact_quarantines_it(warm_cache, tmp_path):
 
 def test_a_damaged_artifact_is_a_miss_that_heals(shared, cold):
     server, cache = shared
-    (entry,) = entries(copy_cache(cold[0], cache), "Conv2d")
+    (entry,) = entries(copy_cache(cold[0], cache), BLOCK)
     for path in entry.path.iterdir():
         path.write_bytes(path.read_bytes()[:-1] + b"?")
     assert render_twins(server).assert_right_and_compiled().compiles == 1

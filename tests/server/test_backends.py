@@ -54,7 +54,7 @@ def test_a_shared_workflow_that_names_tensorrt_renders_and_says_why(server):
 
 @pytest.mark.slow
 def test_auto_times_every_backend_and_keeps_the_fastest(warm_cache, tmp_path):
-    tamper(warm_cache, "BasicTransformerBlock", "__import__('time').sleep(1)")
+    tamper(warm_cache, "SpatialTransformer", "__import__('time').sleep(1)")
     with start_server(tmp_path, warm_cache) as server:
         first = render_twins(server, kiln={**AUTO, "mode": "background"})
         assert first.compiled == 0
@@ -69,9 +69,9 @@ def test_auto_times_every_backend_and_keeps_the_fastest(warm_cache, tmp_path):
     # Which is faster is the machine's business, so the remembered timings are set here.
     ledger = Ledger(Cache(Settings(), warm_cache, tmp_path))
     assert all(ledger.speedup(entry) for entry in entries(warm_cache))
-    (slowed,) = (e for e in entries(warm_cache, "BasicTransformerBlock") if e.key.parts["backend"] == "inductor")
+    (slowed,) = (e for e in entries(warm_cache, "SpatialTransformer") if e.key.parts["backend"] == "inductor")
     assert ledger.speedup(slowed) < 1
-    timings = {("ResBlock", "inductor"): 2.0, ("ResBlock", "iree"): 1.5, ("BasicTransformerBlock", "iree"): 1.2}
+    timings = {("ResBlock", "inductor"): 2.0, ("ResBlock", "iree"): 1.5, ("SpatialTransformer", "iree"): 1.2}
     for entry in entries(warm_cache):
         if entry != slowed:
             ledger.note_speedup(entry, timings.get((entry.key.parts["region"], entry.key.parts["backend"]), 0.9))
@@ -82,25 +82,30 @@ def test_auto_times_every_backend_and_keeps_the_fastest(warm_cache, tmp_path):
     assert twins.jobs == []
     choices = {line.split()[0]: line for line in twins.report.splitlines() if "calls compiled" in line}
     assert "with inductor" in choices["ResBlock"]
-    assert "with iree" in choices["BasicTransformerBlock"]
-    assert "not compiled" in choices["Conv2d"]
+    assert "with iree" in choices["SpatialTransformer"]
+
+    for entry in entries(warm_cache, "ResBlock"):
+        ledger.note_speedup(entry, 0.9)
+    with start_server(tmp_path, warm_cache) as server:
+        twins = render_twins(server, kiln=AUTO)
+    assert twins.compiled > 0 < twins.eager
     assert "not faster than eager" in twins.report
 
 
 @pytest.mark.slow
 def test_auto_waits_for_the_likeliest_backend_only(cold, tmp_path):
-    cache = copy_cache(cold[0], tmp_path / "cache", without=["Conv2d"])
+    cache = copy_cache(cold[0], tmp_path / "cache", without=["SpatialTransformer"])
     with start_server(tmp_path, cache) as server:
         twins = render_twins(server, kiln=AUTO)
         assert twins.error < TOLERANCE
         assert twins.compiled > 0
-        assert twins.compiles == len(entries(cache, "Conv2d")) == 1
+        assert twins.compiles == len(entries(cache, "SpatialTransformer")) == 1
         assert {job["backend"] for job in open_jobs(server)} == {"iree"}
 
 
 @pytest.mark.slow
 def test_auto_goes_back_to_eager_when_real_steps_get_slower(warm_cache, tmp_path):
-    tamper(warm_cache, "BasicTransformerBlock", "__import__('time').sleep(0.5)")
+    tamper(warm_cache, "SpatialTransformer", "__import__('time').sleep(0.5)")
     ledger = Ledger(Cache(Settings(), warm_cache, tmp_path))
     for entry in entries(warm_cache):
         ledger.note_speedup(entry, 2.0)

@@ -29,7 +29,7 @@ class Bench:
         self.server = start_server(self.folder, self.cache, env=env)
         return self.server
 
-    def reset(self, fault, without=("Conv2d",)):
+    def reset(self, fault, without=("SpatialTransformer",)):
         self.faults.set(fault)
         copy_cache(self.warm, self.cache, without=without)
 
@@ -133,7 +133,7 @@ def test_other_failures_are_told_apart(bench, fault, kind, words):
 
 
 def test_a_memory_cap_is_enforced_and_a_higher_one_tried(bench):
-    bench.reset("", without=("Conv2d", "ResBlock"))
+    bench.reset("", without=("SpatialTransformer", "ResBlock"))
     twins = bench.render(options={"memory_gb": 0.1})
     assert [failure["kind"] for failure in twins.failures] == ["memory"]
     assert "memory_gb" in twins.failures[0]["message"]
@@ -143,7 +143,7 @@ def test_a_memory_cap_is_enforced_and_a_higher_one_tried(bench):
 
 
 def test_a_broken_worker_costs_one_failure(bench):
-    bench.reset("broken", without=("Conv2d", "ResBlock", "BasicTransformerBlock"))
+    bench.reset("broken", without=("SpatialTransformer", "ResBlock"))
     bench.render(kiln={"mode": "background"})
     settle(bench.server)
     twins = bench.render()
@@ -155,7 +155,7 @@ def test_a_broken_worker_costs_one_failure(bench):
 
 @pytest.mark.slow
 def test_a_missing_compiler_costs_one_failure_until_it_is_installed(bench):
-    bench.reset("", without=("Conv2d", "BasicTransformerBlock"))
+    bench.reset("", without=("ResBlock",))
     bench.faults.compiler.unlink()
     try:
         twins = bench.render()

@@ -15,7 +15,7 @@ AWKWARD = "Jörg's (new) 模型 & $HOME #1"
 
 def test_every_setting_shows_its_effect_and_origin_in_folders_of_any_name(cold, tmp_path):
     folder, cache, temp = (tmp_path / f"{name} {AWKWARD}" for name in ("comfy", "cache", "temp"))
-    copy_cache(cold[0], cache, without=["Conv2d"])
+    copy_cache(cold[0], cache, without=["SpatialTransformer"])
     temp.mkdir()
     file = folder / "user" / "__kiln" / "settings.json"
     file.parent.mkdir(parents=True)
@@ -25,7 +25,7 @@ def test_every_setting_shows_its_effect_and_origin_in_folders_of_any_name(cold, 
     with start_server(folder, env={"KILN_STALL_S": "77", "TMPDIR": temp, "TEMP": temp}) as server:
         twins = render_twins(server, options={"timeout_s": 900, "memory_gb": 6}).assert_right_and_compiled()
         log = server.log()
-    assert twins.compiles == len(entries(cache, "Conv2d")) == 1
+    assert twins.compiles == len(entries(cache, "SpatialTransformer")) == 1
     for line in (
         f"cache_dir = {cache} ({file})",
         f"timeout_s = 300 ({file}, which limits the 900 of KilnOptions)",
@@ -45,7 +45,7 @@ def test_every_setting_shows_its_effect_and_origin_in_folders_of_any_name(cold, 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a folder that takes no new files")
 @pytest.mark.slow
 def test_a_read_only_cache_serves_its_hits(cold, tmp_path):
-    cache = copy_cache(cold[0], tmp_path / "cache", without=["Conv2d"])
+    cache = copy_cache(cold[0], tmp_path / "cache", without=["SpatialTransformer"])
     # Permissions do not stop root. Every write begins in this folder, and nobody can make one in /proc.
     (cache / "v1" / "tmp").rmdir()
     (cache / "v1" / "tmp").symlink_to("/proc")
@@ -59,7 +59,7 @@ def test_a_read_only_cache_serves_its_hits(cold, tmp_path):
 
 @pytest.mark.slow
 def test_two_servers_build_a_key_once(cold, tmp_path):
-    cache = copy_cache(cold[0], tmp_path / "cache", without=["Conv2d"])
+    cache = copy_cache(cold[0], tmp_path / "cache", without=["SpatialTransformer"])
     with start_server(tmp_path / "a", cache) as first, start_server(tmp_path / "b", cache) as second:
         prompts = [(server, server.queue(twin_workflow())) for server in (first, second)]
         wait_for(lambda: any("another server" in job["waiting"] for s in (first, second) for job in open_jobs(s)))
@@ -71,7 +71,7 @@ def test_two_servers_build_a_key_once(cold, tmp_path):
 
 @pytest.mark.slow
 def test_a_build_that_never_finds_the_device_free_takes_a_turn(cold, tmp_path):
-    cache = copy_cache(cold[0], tmp_path / "cache", without=["Conv2d"])
+    cache = copy_cache(cold[0], tmp_path / "cache", without=["SpatialTransformer"])
     background = {"mode": "background"}
     with start_server(tmp_path, cache, env={"KILN_TURN_AFTER_S": "3"}) as server:
         server.status()

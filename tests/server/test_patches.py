@@ -56,7 +56,7 @@ def test_a_patch_runs_with_its_current_values_as_often_as_in_eager(server, kiln,
 @pytest.mark.slow
 def test_a_patch_that_is_there_before_the_first_compile(server, cache, tmp_path, kiln, kind):
     render_twins(server, kiln=kiln, after=[patch(kind, 3.0)])
-    copy_cache(cache, tmp_path / "cache", without=["BasicTransformerBlock", "CrossAttention"])
+    copy_cache(cache, tmp_path / "cache", without=["SpatialTransformer", "BasicTransformerBlock", "CrossAttention"])
     with start_server(tmp_path, tmp_path / "cache") as fresh:
         patched = render_twins(fresh, kiln=kiln, after=[patch(kind, 3.0)])
         assert_ran_as_in_eager(fresh)
@@ -85,6 +85,16 @@ def test_a_patch_that_is_there_before_the_first_compile(server, cache, tmp_path,
 def test_comfyuis_own_patches(server, kiln, model, node, share):
     patched = render_twins(server, model, kiln=kiln, after=[node])
     assert_patched(patched, render_twins(server, model, kiln=kiln), share)
+
+
+@pytest.mark.parametrize("shapes", ["static", pytest.param("dynamic", marks=pytest.mark.slow)])
+def test_a_patch_finds_the_options_that_a_compiled_transformer_sets(server, kiln, shapes):
+    for size in [{}] if shapes == "static" else [{"size": (128, 64)}, {"size": (64, 192)}]:
+        settings = {"kiln": kiln, "options": {"shapes": shapes}, **size}
+        plain = render_twins(server, **settings)
+        patched = assert_patched(render_twins(server, after=[patch("reads_options", 2.0)], **settings), plain, 0.99)
+        assert "SpatialTransformer" in patched.report
+        assert patched.compiles == 0
 
 
 def test_an_unrelated_option_compiles_nothing(server, kiln):

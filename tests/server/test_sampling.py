@@ -84,7 +84,7 @@ def test_the_aotinductor_recipe_runs_too(tmp_path):
 @pytest.mark.parametrize(
     ("model", "region", "fault"),
     [
-        ("sd15", "BasicTransformerBlock", "outputs[0] = inputs[0] + (outputs[0] - inputs[0]) * 1.01"),
+        ("sd15", "SpatialTransformer", "outputs[0] = inputs[0] + (outputs[0] - inputs[0]) * 1.01"),
         # Flux's blocks overwrite their input, so one that does nothing looks right to a careless comparison.
         ("flux", "SingleStreamBlock", "outputs[0] = inputs[0].clone()"),
         pytest.param("flux", "DoubleStreamBlock", "outputs[1] = outputs[1] * 1.001", marks=pytest.mark.slow),

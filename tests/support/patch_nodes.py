@@ -65,6 +65,17 @@ def image_prompt(model, strength):
     model.set_model_attn2_replace(attend, "input", 1)
 
 
+def reads_options(model, strength):
+    """Acts between blocks, on what the last transformer left in the options."""
+
+    def scale(hidden, skip, options):
+        _count()
+        _, _, height, width = options["activations_shape"]
+        return hidden * (1 + strength * width / height + options["block_index"]), skip
+
+    model.set_model_output_block_patch(scale)
+
+
 def attention_override(model, strength):
     def override(function, *args, **kwargs):
         _count()
@@ -168,6 +179,7 @@ _PATCHES = {
     for function in (
         *(image_prompt, attention_override, instance_forward, class_forward, attention_function, torch_function),
         *(hook, mid_step_forward, step_cache, weight_wrapper, partial_load, unrelated_option, always_nan, watched),
+        reads_options,
     )
 }
 

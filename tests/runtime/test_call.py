@@ -1,0 +1,42 @@
+import pytest
+import torch
+from torch import nn
+
+X, Y, OPTIONS = torch.ones(1, 2, 3), torch.zeros(1, 2, 3), {"block_index": 1}
+
+
+class Block(nn.Module):
+    def forward(self, x, context=None, transformer_options=None, scale=1):
+        return x
+
+
+CALLS = [
+    ((X, Y), {}),
+    ((X, X), {}),
+    ((X, None), {}),
+    ((X,), {"context": Y}),
+    ((), {"context": Y, "x": X}),
+    ((X, Y, OPTIONS), {}),
+    ((X, Y), {"transformer_options": OPTIONS}),
+    ((X, [Y, X]), {}),
+    ((X, Y), {"scale": 1}),
+    ((X, Y), {"scale": 2}),
+]
+
+
+@pytest.fixture
+def calls(comfyui):
+    from comfyui_kiln.runtime.call import Call
+
+    return lambda: [Call(Block, *call) for call in CALLS]
+
+
+def test_a_call_can_be_put_together_again(calls):
+    for call, given in zip(calls(), CALLS, strict=True):
+        assert repr(call.arguments(call.tensors, call.options)) == repr(given)
+
+
+def test_only_equal_calls_share_a_form(calls):
+    forms = [call.form for call in calls()]
+    assert len(set(forms)) == len(CALLS)
+    assert [call.form for call in calls()] == forms
