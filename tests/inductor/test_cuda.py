@@ -15,6 +15,7 @@ from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.select_algorithm import AlgorithmSelectorCache
 from torch._subclasses import FakeTensorMode
 
+from comfyui_kiln.worker.stand_ins import StandIns
 from inductor.programs import BACKEND, BLOCK_DYNAMIC, CPU, block, block_inputs, build, export, shape_env
 
 triton = pytest.importorskip("triton")
@@ -106,6 +107,28 @@ def test_kernels_become_cubins_that_the_wrapper_launches(launcher, tmp_path, mon
     assert [result.shape for result in run(list(large))] == [result.shape for result in block(*large)]
     assert set(small) == {binary["name"] for binary in handle["binaries"]}
     assert sum(launcher.blocks.values()) > sum(small.values()) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("use_linear", [False, True], ids=["SD 1.5", "SD 2.1"])
+@pytest.mark.parametrize("varying", [(), (0, 2, 3)], ids=["static", "dynamic"])
+def test_a_whole_transformer_of_a_unet_builds(launcher, tmp_path, comfyui, use_linear, varying):
+    from comfy.ldm.modules.attention import SpatialTransformer
+    from comfy.ops import disable_weight_init
+
+    module = SpatialTransformer(320, 8, 40, context_dim=768, use_linear=use_linear, operations=disable_weight_init)
+    weights = dict(module.named_parameters())
+
+    def transformer(image, context, *tensors):
+        return (torch.func.functional_call(module, dict(zip(weights, tensors, strict=True)), (image, context, {})),)
+
+    sizes = [(2, 320, 64, 48), (2, 77, 768), *(weight.shape for weight in weights.values())]
+    with FakeTensorMode():
+        inputs = [torch.empty(size, dtype=torch.float16, device=CUDA) for size in sizes]
+    with StandIns().installed():
+        program = export(transformer, inputs, [varying, varying[:1], *[()] * len(weights)])
+    assert build(program, inputs, "wrapper", tmp_path)["binaries"]
+    assert Path(tmp_path, "wrapper.py").read_text().count("kiln_attention(") == 2
 
 
 def test_high_effort_ships_the_pointwise_kernel_that_was_timed_fastest(launcher, tmp_path, monkeypatch):

@@ -37,11 +37,11 @@ def test_one_thread_at_a_time_holds_a_claim(store):
                 time.sleep(0.001)
                 inside.release()
 
-    before = open_descriptors()
+    before, threads = open_descriptors(), set(threading.enumerate())
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(take_turns, range(4)))
     assert open_descriptors() <= before
-    assert "kiln-heartbeat" not in [thread.name for thread in threading.enumerate()]
+    assert set(threading.enumerate()) <= threads
 
 
 @pytest.mark.parametrize("place", NEARBY)

@@ -48,6 +48,12 @@ BLOCKS = {
         *with_weights_as_inputs(unet_attention.BasicTransformerBlock(32, 2, 16, context_dim=24, operations=operations)),
         lambda b, n, m: [(b, n, 32), (b, m, 24)],
     ),
+    "SpatialTransformer": (
+        *with_weights_as_inputs(
+            unet_attention.SpatialTransformer(64, 2, 32, context_dim=24, use_checkpoint=False, operations=operations)
+        ),
+        lambda b, n, m: [(b, 64, n, m), (b, 5, 24)],
+    ),
     "DoubleStreamBlock": (
         *with_weights_as_inputs(flux.DoubleStreamBlock(32, 2, 2.0, qkv_bias=True, operations=operations)),
         lambda b, n, m: [(b, n, 32), (b, m, 32), (b, 32), (b, 1, n + m, 8, 2, 2)],

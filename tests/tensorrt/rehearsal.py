@@ -106,6 +106,7 @@ def main():
     cases = [
         ("ResBlock", torch.float16, fused),
         ("BasicTransformerBlock", torch.float32, fused),
+        ("SpatialTransformer", torch.float32, fused),
         ("DoubleStreamBlock", torch.bfloat16, fused),
         ("masked attention", torch.float16, fused),
         ("masked attention", torch.float16, decomposed),

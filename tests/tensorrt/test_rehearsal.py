@@ -32,6 +32,7 @@ def results(compiler_wheel, folder):
     [
         ("ResBlock, fused", 3e-3, 3),
         ("BasicTransformerBlock, fused", 1e-5, 3),
+        ("SpatialTransformer, fused", 1e-5, 3),
         ("DoubleStreamBlock, fused", 3e-2, 3),
         ("masked attention, fused", 3e-3, 3),
         ("masked attention, decomposed", 3e-3, 1),
