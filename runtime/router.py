@@ -26,7 +26,10 @@ class Router:
     def __init__(self, engine: "Engine", choices: Choices) -> None:
         self._engine, self._choices = engine, choices
         self._offers: dict[torch.device, list[Offer]] = {}
-        self._known_keys: list[Key] = [*engine.cache.all_keys(), *engine.queue.ordered_keys()]
+        self._known_keys: defaultdict[str | None, list[Key]] = defaultdict(list)
+        """By the digest of their block, so that a full cache does not slow each route."""
+        for key in (*engine.cache.all_keys(), *engine.queue.ordered_keys()):
+            self._known_keys[key.parts.get("configuration")].append(key)
         self._builds: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._shapes_mode = choices.in_force(engine.settings)["shapes"][0]
 
@@ -55,7 +58,8 @@ class Router:
         # Failing these, the others serve the blocks whose trace turns out to call nothing back.
         if calls_back and any(offer.recipes for offer in able):
             offers = able
-        supplies = [Supply(self._engine, offer, request, self._shapes_mode, self._known_keys) for offer in offers]
+        known_keys = self._known_keys[block.digest]
+        supplies = [Supply(self._engine, offer, request, self._shapes_mode, known_keys) for offer in offers]
         everyone, builds = self.offers(call.device), self._builds[block.digest]
         search = Search(self._engine, self._choices, everyone, route, call, call.input_names(cls), position, builds)
         search.settle(supplies)

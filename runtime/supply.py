@@ -53,7 +53,7 @@ class Supply:
     def __init__(
         self, engine: "Engine", offer: Offer, request: Request, shapes_mode: str, known_keys: list[Key]
     ) -> None:
-        """`known_keys` is shared by a run's supplies, and gains the keys that they order."""
+        """`known_keys` are this block's. A run's supplies share the list, which gains the keys that they order."""
         self.offer, self.request = offer, request
         self._engine, self._shapes_mode, self._known_keys = engine, shapes_mode, known_keys
         self._shapes = [shape for shape, _ in request["inputs"]]
