@@ -27,6 +27,8 @@ def _kiln(name: str, backend: str, gpu_only: bool = False, **options: str) -> Co
 EAGER, KILN = "eager", "inductor"
 DISPATCH = "dispatch"
 """A case of its own kind: Kiln's time in a region call."""
+DispatchTimes = dict[str, dict[str, float]]
+"""Microseconds by block, and by what ran between the calls."""
 CONTENDERS = {
     contender.name: contender
     for contender in (

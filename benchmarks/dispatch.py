@@ -1,7 +1,8 @@
 """Times all that Kiln does around an artifact in one region call: checks, guards and weight gathering.
 
-Real blocks get real artifacts, whose programs then only hand back their last result. That is the host's share of a
-call on a GPU, where kernels run on by themselves. Prints microseconds by block, as JSON.
+Real blocks get real artifacts. For "alone" their programs only hand back the last result. For "between kernels" they
+run, which leaves the processor's caches cold as in a real step, and their time is taken off.
+Prints microseconds by block, as JSON.
 """
 
 import importlib
@@ -20,13 +21,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
 from locations import PACK_ROOT, comfyui_path
 
-_ROUNDS, _CALLS = 60, 500
+_ROUNDS, _CALLS = 60, 100
 
 
 def _blocks() -> dict[str, tuple[Any, tuple[Any, ...], dict[str, Any]]]:
     """Narrow, since their width makes no difference to the checks, and Flux's results are copied back."""
     from comfy.ldm.flux.layers import DoubleStreamBlock, SingleStreamBlock
-    from comfy.ldm.modules.attention import BasicTransformerBlock
+    from comfy.ldm.modules.attention import BasicTransformerBlock, SpatialTransformer
     from comfy.ldm.modules.diffusionmodules.openaimodel import ResBlock
     from comfy.ops import disable_weight_init as ops
 
@@ -39,6 +40,11 @@ def _blocks() -> dict[str, tuple[Any, tuple[Any, ...], dict[str, Any]]]:
             BasicTransformerBlock(128, 2, 64, context_dim=128, operations=ops),
             (tokens,),
             {"context": tokens.clone(), **options},
+        ),
+        "SpatialTransformer": (
+            SpatialTransformer(128, 2, 64, context_dim=128, use_checkpoint=False, operations=ops),
+            (torch.randn(1, 128, 4, 4), tokens.clone(), dict(options["transformer_options"])),
+            {},
         ),
         "SingleStreamBlock": (
             SingleStreamBlock(128, 2, operations=ops),
@@ -53,33 +59,44 @@ def _blocks() -> dict[str, tuple[Any, tuple[Any, ...], dict[str, Any]]]:
     }
 
 
-def _microseconds(engine: Any, block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> float:
+class _TimedProgram:
+    def __init__(self, program: Any) -> None:
+        self._program, self._outputs = program, None
+        self.repeats_result, self.seconds = False, 0.0
+
+    def __call__(self, inputs: list[torch.Tensor]) -> Any:
+        if not self.repeats_result:
+            started = time.perf_counter()
+            self._outputs = self._program(inputs)
+            self.seconds = time.perf_counter() - started
+        return self._outputs
+
+
+def _microseconds(engine: Any, block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, float]:
     choices = importlib.import_module("comfyui_kiln.runtime.choices").Choices("inductor", "wait", "error")
     for weight in block.parameters():
         weight.normal_(std=0.02)
     run = importlib.import_module("comfyui_kiln.runtime.run").Run(engine, choices, torch.nn.ModuleList([block.eval()]))
-    seconds: list[float] = []
+    figures = {}
+
+    def own_seconds(program: _TimedProgram) -> float:
+        program.seconds, started = 0.0, time.perf_counter()
+        block.forward(*args, **kwargs)
+        return time.perf_counter() - started - program.seconds
 
     def step() -> None:
         block(*args, **kwargs)
         (artifact,) = {route.artifact for route in run.step.compiled}
-        program = artifact.program
-
-        def run_once(inputs: list[torch.Tensor]) -> Any:
-            outputs = program(inputs)
-            artifact.program = lambda _: outputs
-            return outputs
-
-        artifact.program = run_once
-        for _ in range(_ROUNDS * _CALLS):
-            started = time.perf_counter()
-            block.forward(*args, **kwargs)
-            seconds.append(time.perf_counter() - started)
+        program = artifact.program = _TimedProgram(artifact.program)
+        for name in ("between kernels", "alone"):
+            program.repeats_result = name == "alone"
+            rounds = [statistics.median(own_seconds(program) for _ in range(_CALLS)) for _ in range(_ROUNDS)]
+            # Other work on the machine only ever adds time.
+            figures[name] = min(rounds) * 1e6
 
     run.run_step(step)
     run.finish()
-    # Other work on the machine only ever adds time.
-    return min(statistics.median(seconds[start : start + _CALLS]) for start in range(0, len(seconds), _CALLS)) * 1e6
+    return figures
 
 
 def main() -> None:
@@ -88,6 +105,8 @@ def main() -> None:
     from comfy.cli_args import args
 
     args.cpu = True
+    # A second thread would spin beside the one that is timed.
+    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory(prefix="kiln-dispatch-") as home, torch.inference_mode():
         engine = importlib.import_module("comfyui_kiln.runtime.engine").Engine(Path(home))
         print(json.dumps({name: _microseconds(engine, *call) for name, call in _blocks().items()}))

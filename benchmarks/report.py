@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from cases import DispatchTimes
 from locations import PACK_ROOT
 from measure import Figures, Measurement, Settings
 
@@ -24,7 +25,7 @@ _COLUMNS = ("Case", "Contender", "s/step", "Against eager", "Kiln's lead", "Of p
 
 
 def write_results(
-    folder: Path, measurements: Sequence[Measurement], dispatch_us: dict[str, float], settings: Settings, hardware: str
+    folder: Path, measurements: Sequence[Measurement], dispatch_us: DispatchTimes, settings: Settings, hardware: str
 ) -> str:
     """Returns the tables."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -44,8 +45,8 @@ def write_results(
         runpy.run_path(str(PACK_ROOT / "runtime" / "chart.py"))["bar_chart"](groups).save(folder / "benchmark.png")
         sections.append(_markdown(measurements, settings, hardware))
     if dispatch_us:
-        rows = [(name, f"{us:.0f} µs") for name, us in dispatch_us.items()]
-        sections.append(_table(("Block", "Kiln's own time in a call"), rows))
+        rows = [(name, f"{us['alone']:.0f} µs", f"{us['between kernels']:.0f} µs") for name, us in dispatch_us.items()]
+        sections.append(_table(("Block", "Kiln's own time in a call, alone", "Between kernels"), rows))
     text = "\n\n".join(sections)
     (folder / "benchmark.md").write_text(text + "\n", encoding="utf-8")
     return text

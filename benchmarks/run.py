@@ -10,7 +10,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
 from bootstrap import enter_environment
-from cases import CASES, CONTENDERS, DISPATCH, EAGER, KILN
+from cases import CASES, CONTENDERS, DISPATCH, EAGER, KILN, DispatchTimes
 from locations import GENERATED
 
 # Installed without what it lists: numpy is there already, and its telemetry is not wanted.
@@ -37,7 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def time_dispatch() -> dict[str, float]:
+def time_dispatch() -> DispatchTimes:
     print(DISPATCH, flush=True)
     script = subprocess.run(
         [sys.executable, Path(__file__).with_name("dispatch.py")], stdout=subprocess.PIPE, check=True
@@ -64,7 +64,7 @@ def main() -> None:
         DISPATCH,
         *(name for name in CASES if has_gpu() or CASES[name].weight_dtype == "default"),
     ]
-    dispatch_us: dict[str, float] = {}
+    dispatch_us: DispatchTimes = {}
     measurements, failed, tables = [], [], ""
     for name in names:
         try:
