@@ -15,6 +15,7 @@ from ..contract import Uncompilable
 from ..contract.carry import WINDOW, find_carry, with_carry
 from ..contract.values import OPTIONS_SLOT, PLAIN_TENSORS, OptionsSlot, Spec, decode, encode
 from . import host
+from .weights import tensor_guards
 
 _OPTIONS = "transformer_options"
 _CUDA_ALIGNMENT = 16
@@ -26,7 +27,7 @@ def parameter_names(cls: Any) -> tuple[str, ...]:
     return tuple(inspect.signature(cls.forward).parameters)[1:]
 
 
-class _Form:
+class Form:
     """What calls of one kind have in common. They share one object, which is quick to look up."""
 
     def __init__(self, spec: Spec, *traits: tuple[torch.Size, torch.dtype, type, torch.device]) -> None:
@@ -43,9 +44,11 @@ class _Form:
         # With a vector per sample, as in a time embedding, reading the weights is all the work.
         self.is_light = all(len(shape) <= 2 for shape, _ in self.layout)
         self.has_bool_mask = torch.bool in dtypes
+        self.guards: Any = None
+        """On the tensors of the latest call that was looked up."""
 
 
-_form = functools.lru_cache(maxsize=1024)(_Form)
+_form = functools.lru_cache(maxsize=1024)(Form)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -63,7 +66,8 @@ def _plain_spec(kinds: tuple[type, ...], keywords: tuple[str, ...]) -> Spec | No
 class Call:
     __slots__ = ("_carry", "device", "dtype", "form", "layout", "opaque_attention", "options", "spec", "tensors")
 
-    def __init__(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any], likely: Form | None = None) -> None:
+        """`likely` is the form of the same block's last call, which is quicker to confirm than to look up."""
         self.options: dict[str, Any] | None = None
         names = parameter_names(cls)
         if isinstance(kwargs.get(_OPTIONS), dict):
@@ -82,7 +86,10 @@ class Call:
         if spec is None or len(set(map(id, self.tensors))) < len(self.tensors):
             self.tensors = []
             spec = encode((args, kwargs), self.tensors)
-        self.form = form = _form(spec, *map(_traits, self.tensors))
+        if (form := likely) is None or form.spec != spec or not form.guards.check(*self.tensors):
+            form = _form(spec, *map(_traits, self.tensors))
+            form.guards = tensor_guards(self.tensors)
+        self.form = form
         self.spec, self.layout, self.dtype, self.device = form.spec, form.layout, form.dtype, form.device
         self.opaque_attention = host.attention_is_special(self.options, form.has_bool_mask)
 

@@ -91,6 +91,9 @@ class Guards:
     def miss(self, options: Options) -> Miss | None:
         return self.code_miss() or self._options_miss(options or _NOTHING)
 
+    def hold(self, options: Options) -> bool:
+        return self.code_miss() is None and self._options_miss(options or _NOTHING) is None
+
     def _options_miss(self, options: Mapping[str, Any]) -> Miss | None:
         if self._numbers_blocks and replaces_attention_in_stage(options):
             return Miss("a patch replaces its attention", foreign=True)

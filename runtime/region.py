@@ -12,7 +12,7 @@ from ..contract.comparison import ROUNDING_LAYERS
 from . import host
 from .artifact import Artifact, Verification
 from .block import Block, is_own_method
-from .call import Call
+from .call import Call, Form
 from .execution import execute, run_reference, without_override
 from .failure import Failure
 from .guards import patches_attention
@@ -37,6 +37,7 @@ class Region:
         self._block = kept if kept is not None and kept.resume() else None
         self._routes: dict[object, list[Route]] = {}
         self._weights: object = None
+        self._form: Form | None = None
         # A part's own parts are swapped along with it.
         self._parts: list[Region] | None = [] if is_part else None
         self._encloses_block = not is_part and encloses_block(module)
@@ -70,7 +71,8 @@ class Region:
     ) -> tuple[Route, Call | None] | None:
         """None for a call that is not worth counting."""
         try:
-            call = Call(self._class, args, kwargs)
+            call = Call(self._class, args, kwargs, self._form)
+            self._form = call.form
             if call.form.is_light or host.is_capturing(call.device):
                 return None
             return self._route(call, forward), call

@@ -152,7 +152,7 @@ class Search:
                 engine.crash_recorder.running[:] = quarantine.NOTHING
             engine.cache_hits += artifact.entry.id not in engine.built_here
         route.artifact, route.supply, route.reason = artifact, supply, ""
-        route.applies = lambda options: artifact.guards.miss(options) is None
+        route.applies = artifact.guards.hold
         return False
 
 

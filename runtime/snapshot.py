@@ -84,7 +84,8 @@ class Snapshot:
 
     def _foreign_forwards(self) -> list[Any]:
         """Kiln's own swaps come and go, and change nothing."""
-        having_one = [own for own in self._below_root if "forward" in own]
         return [
-            unswapped(own["forward"]) for own in having_one if getattr(own["forward"], "replaced", True) is not None
+            unswapped(own["forward"])
+            for own in self._below_root
+            if "forward" in own and getattr(own["forward"], "replaced", True) is not None
         ]

@@ -1,6 +1,6 @@
 """A block's weights, taken anew for each call as ComfyUI's own layers would take them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter, getitem
 from typing import Any
 
@@ -17,8 +17,12 @@ Layout = tuple[torch.Size, torch.dtype]
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _weight_patches, _bias_patches = attrgetter("weight_function"), attrgetter("bias_function")
 _layout_of = attrgetter("shape", "dtype")
-# Compares the types, devices, sizes and strides of many tensors in one call, and keeps none of them alive.
-_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
+
+
+def tensor_guards(tensors: Sequence[torch.Tensor]) -> Any:
+    """Its `check` compares the types, devices, sizes and strides of many tensors in one call. It keeps none alive."""
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
 class Weights:
@@ -111,7 +115,7 @@ class Weights:
         self._layout, self._patched = tuple(layout), patched
         are_ready = all(type(tensor) in PLAIN_TENSORS and tensor.is_contiguous() for tensor in stored)
         self._is_direct = are_ready and not (self.layers_cast or self._captured)
-        self._guards = _TensorGuards(*stored, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._guards = tensor_guards(stored)
 
 
 def _only_carries_notes(tensor: torch.Tensor) -> bool:

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 from torch import nn
@@ -40,3 +42,14 @@ def test_only_equal_calls_share_a_form(calls):
     forms = [call.form for call in calls()]
     assert len(set(forms)) == len(CALLS)
     assert [call.form for call in calls()] == forms
+
+
+@pytest.mark.parametrize("other", [Y[:, :1], Y.double(), Y.to("meta"), nn.Parameter(Y), X, None], ids=range(6))
+def test_the_last_form_is_not_taken_for_another_call(comfyui, other):
+    from comfyui_kiln.contract import Uncompilable
+    from comfyui_kiln.runtime.call import Call
+
+    last = Call(Block, (X, Y), {}).form
+    assert Call(Block, (Y, X), {}, last).form is last
+    with contextlib.suppress(Uncompilable):
+        assert Call(Block, (X, other), {}, last).form is not last
