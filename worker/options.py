@@ -71,11 +71,12 @@ class Reads:
         self._presence: dict[Path, str] = {}
         self._values: dict[Path, Spec] = {}
         self._keys: dict[Path, list[str]] = {}
-        self._copied = False
+        self._looped = False
+        self._has_copy = False
         self._written: dict[str, Any] = {}
 
     def options(self) -> dict[str, Any]:
-        self._written, self._copied = {}, False
+        self._written, self._looped, self._has_copy = {}, False, False
         return self._table((), self._described)
 
     def reveal(self, path: Path) -> None:
@@ -95,7 +96,7 @@ class Reads:
 
     def guards(self, literals: set[str]) -> Guards:
         """`literals` are the names in the block's code. Once it has copied the options, it may look up any of them."""
-        if self._copied:
+        if self._looped:
             options = self._table((), self._described)
             for name in literals:
                 options.get(name)
@@ -131,16 +132,19 @@ class Reads:
             if path:
                 listed()
             else:
-                self._copied = True
+                self._looped = True
+
+        def copied() -> None:
+            self._has_copy |= not path
 
         def stored(name: object, value: Any) -> None:
             # An earlier copy would keep the old entry, which is guarded no more.
-            is_late = self._copied and name not in self._written
+            is_late = (self._looped or self._has_copy) and name not in self._written
             if path or is_late or not self._may_write or not isinstance(name, str) or name in _NEVER_WRITTEN:
                 raise Uncompilable(_WRITES)
             self._written[name] = value
 
-        return _Recording(entries, _Observer(asked, listed, looped, stored), is_copy=False)
+        return _Recording(entries, _Observer(asked, listed, looped, copied, stored), is_copy=False)
 
 
 def _written_spec(value: Any, inputs: Sequence[torch.Tensor]) -> Spec:
@@ -161,6 +165,7 @@ class _Observer(NamedTuple):
     asked: Callable[[object], None]
     listed: Callable[[], None]
     looped: Callable[[], None]
+    copied: Callable[[], None]
     stored: Callable[[object, Any], None]
 
 
@@ -195,6 +200,7 @@ class _Recording(dict[str, Any]):
         return super().__len__()
 
     def copy(self) -> "_Recording":
+        self._observer.copied()
         return _Recording(dict(super().items()), self._observer, is_copy=True)
 
     def _require_copy(self) -> None:

@@ -47,7 +47,8 @@ REFUSED = {
     "a tensor": lambda options: options.__setitem__("gain", torch.ones(1)),
     "its place": lambda options: options.__setitem__("block", (1, 2)),
     "a patch": lambda options: options["patches"].__setitem__("attn1_patch", 1),
-    "after a copy": lambda options: (list(options), options.__setitem__("gain", 1)),
+    "after a loop": lambda options: (list(options), options.__setitem__("gain", 1)),
+    "after a copy": lambda options: (options.copy(), options.__setitem__("gain", 1)),
     "a removal": lambda options: options.pop("block_index"),
 }
 
