@@ -33,7 +33,10 @@ def encloses_block(region: nn.Module) -> bool:
 
 
 def is_lone_product(region: nn.Module) -> bool:
-    return layer_kind(region) in ("Linear", "Conv1d", "Conv2d", "Conv3d")
+    """A linear layer or a convolution, at most with a dropout behind it."""
+    members = region.children() if type(region) is nn.Sequential else [region]
+    layers = [member for member in members if not isinstance(member, (nn.Dropout, nn.Identity))]
+    return len(layers) == 1 and layer_kind(layers[0]) in ("Linear", "Conv1d", "Conv2d", "Conv3d")
 
 
 def _is_callable(module: nn.Module) -> bool:

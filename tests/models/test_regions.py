@@ -73,6 +73,14 @@ def test_a_lone_product_is_left_alone_off_the_cpu(comfyui, tmp_path, monkeypatch
     assert engine.calls["eager"] == is_region
 
 
+def test_a_product_is_lone_only_with_nothing_to_fuse(comfyui):
+    from comfyui_kiln.runtime.regions import is_lone_product
+
+    layer = nn.Conv2d(1, 1, 1)
+    assert is_lone_product(nn.Sequential(layer, nn.Dropout()))
+    assert not any(map(is_lone_product, [nn.Sequential(layer, nn.SiLU()), Block(layer), nn.LayerNorm(1)]))
+
+
 def test_blocks_that_only_note_their_number_are_equal(comfyui):
     import comfy.ops
     from comfy.ldm.lumina.model import JointTransformerBlock

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import MAIN, PLAIN, add_node, relative_error
+from harness import MAIN, PLAIN, add_node, has_gpu, relative_error
 from harness.graphs import sampler_id
 from support.injection import copy_cache
 from support.servers import patch, start_server
@@ -16,7 +16,8 @@ SAGE = Path(__file__).parents[1] / "support" / "sage"
 
 def assert_patched(twins, earlier, share):
     assert relative_error(twins.eager_latent, earlier.eager_latent) > CHANGED
-    return twins.assert_right_and_compiled(share)
+    # On a GPU, the lone layers of a patched block are no region calls.
+    return twins.assert_right_and_compiled(share / 2 if has_gpu() and share < 0.99 else share)
 
 
 def assert_ran_as_in_eager(server):
