@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from .. import backends
-from ..contract.values import Spec, decode
+from ..contract.values import Spec, decode, frozen
 from ..store import Entry, Scratch
 from . import quarantine
 from .call import Call
@@ -39,7 +39,7 @@ class Artifact:
         self.declined: str | None = entry.meta.get("declined")
         """Why the worker found that such calls cannot be compiled. There is no program then."""
         self.written: list[int] = entry.meta.get("written", [])
-        self._returned: Spec = entry.meta.get("returned", ())
+        self.returned: Spec = frozen(entry.meta.get("returned", ()))
         self.label = quarantine.label(entry.id, self.backend, self.region)
         self.program: backends.Program | None = None
         self.verified: dict[Hashable, Verification] = {}
@@ -76,4 +76,4 @@ class Artifact:
             call.options[name] = decode(spec, call.tensors)
         for place, index in enumerate(self.written):
             call.tensors[index].copy_(outputs[place])
-        return call.settle(decode(self._returned, [*call.tensors, *outputs[len(self.written) :]]))
+        return call.settle(decode(self.returned, [*call.tensors, *outputs[len(self.written) :]]))

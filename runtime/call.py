@@ -3,17 +3,17 @@
 import functools
 import inspect
 import math
-from collections.abc import Sequence
-from itertools import compress, repeat
-from operator import attrgetter, is_
+from collections.abc import Collection, Sequence
+from itertools import compress
+from operator import attrgetter
 from types import NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ..contract import Uncompilable
-from ..contract.carry import WINDOW, find_carry, with_carry
-from ..contract.values import OPTIONS_SLOT, PLAIN_TENSORS, OptionsSlot, Spec, decode, encode
+from ..contract.carry import WINDOW, find_carry
+from ..contract.values import OPTIONS_SLOT, PLAIN_TENSORS, Spec, decode, encode
 from . import host
 from .weights import tensor_guards
 
@@ -51,16 +51,35 @@ class Form:
 _form = functools.lru_cache(maxsize=1024)(Form)
 
 
+class _Outline(NamedTuple):
+    """What the types of a call's arguments tell. Positions count the keyword arguments after the others."""
+
+    options_at: int | None
+    is_tensor: tuple[bool, ...]
+    spec: Spec | None
+    """Known if there is nothing but tensors, None and the options, as in most calls. The tensors must be distinct."""
+
+
 @functools.lru_cache(maxsize=1024)
-def _plain_spec(kinds: tuple[type, ...], keywords: tuple[str, ...]) -> Spec | None:
-    """The spec of a call with nothing but distinct tensors, None and the options, as most calls are."""
-    if not set(kinds) <= {torch.Tensor, NoneType, OptionsSlot}:
-        return None
-    values = [
-        torch.empty(0) if kind is torch.Tensor else OPTIONS_SLOT if kind is OptionsSlot else None for kind in kinds
-    ]
+def _outline(cls: type, kinds: tuple[type, ...], keywords: tuple[str, ...]) -> _Outline:
     count = len(kinds) - len(keywords)
-    return encode((tuple(values[:count]), dict(zip(keywords, values[count:], strict=True))), [])
+    positions = {name: at for at, name in (*enumerate(parameter_names(cls)[:count]), *enumerate(keywords, count))}
+    options_at = positions.get(_OPTIONS)
+    if options_at is not None and not issubclass(kinds[options_at], dict):
+        options_at = None
+    is_tensor = tuple(kind is torch.Tensor for kind in kinds)
+    if any(kind not in (torch.Tensor, NoneType) for at, kind in enumerate(kinds) if at != options_at):
+        return _Outline(options_at, is_tensor, None)
+    stand_ins = [torch.empty(0) if each else None for each in is_tensor]
+    return _Outline(options_at, is_tensor, _encode_call(stand_ins, keywords, options_at, []))
+
+
+def _encode_call(
+    arguments: list[Any], keywords: Collection[str], options_at: int | None, tensors: list[torch.Tensor]
+) -> Spec:
+    values = [OPTIONS_SLOT if at == options_at else value for at, value in enumerate(arguments)]
+    count = len(values) - len(keywords)
+    return encode((tuple(values[:count]), dict(zip(keywords, values[count:], strict=True))), tensors)
 
 
 class Call:
@@ -68,24 +87,18 @@ class Call:
 
     def __init__(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any], likely: Form | None = None) -> None:
         """`likely` is the form of the same block's last call, which is quicker to confirm than to look up."""
-        self.options: dict[str, Any] | None = None
-        names = parameter_names(cls)
-        if isinstance(kwargs.get(_OPTIONS), dict):
-            self.options, kwargs = kwargs[_OPTIONS], {**kwargs, _OPTIONS: OPTIONS_SLOT}
-        elif _OPTIONS in names[: len(args)] and isinstance(args[place := names.index(_OPTIONS)], dict):
-            self.options, args = args[place], (*args[:place], OPTIONS_SLOT, *args[place + 1 :])
-        self._carry: tuple[int, list[Any], list[int]] | None = None
         arguments = [*args, *kwargs.values()]
-        kinds = tuple(map(type, arguments))
-        if list in kinds and (position := find_carry(arguments)) is not None:
-            slots, cursor = arguments[position : position + 2]
-            self._carry = position, slots, cursor
-            args, kwargs = with_carry(args, kwargs, position, slots[cursor[0] : cursor[0] + WINDOW], [0])
-        self.tensors: list[torch.Tensor] = list(compress(arguments, map(is_, kinds, repeat(torch.Tensor))))
-        spec = _plain_spec(kinds, tuple(kwargs))
+        options_at, is_tensor, spec = _outline(cls, tuple(map(type, arguments)), tuple(kwargs))
+        self.options: dict[str, Any] | None = None if options_at is None else arguments[options_at]
+        self.tensors: list[torch.Tensor] = list(compress(arguments, is_tensor))
+        self._carry: tuple[int, list[Any], list[int]] | None = None
         if spec is None or len(set(map(id, self.tensors))) < len(self.tensors):
+            if (position := find_carry(arguments)) is not None:
+                slots, cursor = arguments[position : position + 2]
+                self._carry = position, slots, cursor
+                arguments[position : position + 2] = slots[cursor[0] : cursor[0] + WINDOW], [0]
             self.tensors = []
-            spec = encode((args, kwargs), self.tensors)
+            spec = _encode_call(arguments, kwargs, options_at, self.tensors)
         if (form := likely) is None or form.spec != spec or not form.guards.check(*self.tensors):
             form = _form(spec, *map(_traits, self.tensors))
             form.guards = tensor_guards(self.tensors)

@@ -12,7 +12,7 @@ from ..backends.opaque_linear import CALL_LAYERS
 from ..contract import Uncompilable
 from ..contract.clock import synchronised_clock
 from ..contract.comparison import Comparison, all_finite, compare
-from ..contract.values import encode, frozen
+from ..contract.values import encode
 from . import host, quarantine
 from .artifact import Artifact
 from .call import Call, as_program_inputs
@@ -83,5 +83,5 @@ def run_reference(artifact: Artifact, call: Call, eager: Forward, options: Optio
     returned: Any = eager(*args, **kwargs)
     seconds = synchronised_clock(call.device) - started
     known = list(copies)
-    has_same_form = encode(call.outcome(returned, args, kwargs), known) == frozen(artifact.entry.meta["returned"])
+    has_same_form = encode(call.outcome(returned, args, kwargs), known) == artifact.returned
     return Reference([*(copies[index] for index in artifact.written), *known[len(copies) :]], seconds, has_same_form)

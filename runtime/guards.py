@@ -92,7 +92,7 @@ class Guards:
         return self.code_miss() or self._options_miss(options or _NOTHING)
 
     def hold(self, options: Options) -> bool:
-        return self.code_miss() is None and self._options_miss(options or _NOTHING) is None
+        return self.miss(options) is None
 
     def _options_miss(self, options: Mapping[str, Any]) -> Miss | None:
         if self._numbers_blocks and replaces_attention_in_stage(options):

@@ -87,7 +87,7 @@ KERNEL kiln_int8_linear(const Linear& p, float* workspace, Index threads) {
     for (Index row = 0; row < p.rows; row++) {
       row_scales[row] = scale_of(p.input + row * p.inputs, p.inputs);
       quantise(input + row * words, p.input + row * p.inputs, p.inputs, row_scales[row], 0);
-      excess[row] = excess_of(input + row * words, words);
+      excess[row] = RIGHT_SHIFT ? excess_of(input + row * words, words) : 0;
     }
   }
   const QuantisedWeight weight = {p, column_scales};
