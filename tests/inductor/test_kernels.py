@@ -64,9 +64,14 @@ def assert_matches(actual, function, *arguments):
     assert error(actual.double(), exact) < TOLERANCE[actual.dtype]
 
 
+# Large enough for Strassen's method: with an odd row, in two bands, and with depth blocks of two sizes.
+LARGE = [(257, 1056, 1024), (1539, 1024, 1024), (256, 1024, 2080)]
+
+
 @every_compute_type
 @pytest.mark.parametrize(
-    ("rows", "outputs", "inputs"), [(1, 37, 50), (4, 16, 33), (5, 1, 1), (13, 70, 31), (8, 300, 2100), (1600, 20, 1025)]
+    ("rows", "outputs", "inputs"),
+    [(1, 37, 50), (4, 16, 33), (5, 1, 1), (13, 70, 31), (8, 300, 2100), (1600, 20, 1025), (256, 1040, 520), *LARGE],
 )
 def test_linear(kernels, dtype, rows, outputs, inputs):
     operands = torch.randn(1, rows, inputs).to(dtype), weight(outputs, inputs, dtype=dtype)
@@ -74,9 +79,23 @@ def test_linear(kernels, dtype, rows, outputs, inputs):
         assert_matches(kernels.linear(*operands, bias), functional.linear, *operands, bias)
 
 
+def test_no_token_of_a_large_layer_spoils_another(kernels):
+    """Strassen's method adds rows to each other, and trained models have tokens and channels with huge values."""
+    rows, matrix = torch.randn(256, 512) * 10.0 ** torch.randint(-12, 12, (256, 1)), weight(1024, 512)
+    rows[:, 7] *= 1000
+    matrix[:, 7] /= 1000
+    rows[0], rows[1, 3], rows[130, 500] = 0, torch.nan, torch.inf
+    result, exact = kernels.linear(rows, matrix, None), rows.double() @ matrix.double().T
+    assert not result[0].any()
+    assert not result[[1, 130]].isfinite().any()
+    errors = (result - exact).norm(dim=1) / exact.norm(dim=1)
+    assert errors[2:130].max() < 3e-4
+    assert errors[131:].max() < 3e-4
+
+
 @every_compute_type
 @pytest.mark.parametrize(
-    ("rows", "outputs", "inputs"), [(1, 1, 1), (13, 70, 31), (8, 300, 4200), (1600, 20, 2049), (7, 64, 128)]
+    ("rows", "outputs", "inputs"), [(1, 1, 1), (13, 70, 31), (8, 300, 4200), (1600, 20, 2049), (7, 64, 128), *LARGE]
 )
 def test_int8_linear_is_the_aten_form(kernels, dtype, rows, outputs, inputs):
     operands = (
@@ -196,6 +215,8 @@ def test_weights_are_read_in_the_type_they_are_stored_in(kernels, dtype, stored)
     matrix = weight(21, 18, dtype=stored)
     for rows in (image, image[0, 0, :2]):
         assert_matches(kernels.linear(rows, matrix, bias), functional.linear, rows, matrix, bias)
+    large = torch.randn(256, 512).to(dtype), weight(1024, 512, dtype=stored), weight(1024, dtype=stored)
+    assert_matches(kernels.linear(*large), functional.linear, *large)
     for side in (1, 3):
         arguments = (image, weight(21, 18, side, side, dtype=stored), bias, (1, 1), (0, 0))
         assert_matches(kernels.convolution(*arguments), functional.conv2d, *arguments)
@@ -220,6 +241,7 @@ def test_nan_is_never_lost(kernels, dtype):
 
 def test_the_number_of_threads_changes_no_bit(kernels):
     image, matrix, filters = torch.randn(2, 20, 50, 40), weight(300, 40), weight(70, 20, 3, 3)
+    large = torch.randn(300, 1024), weight(1056, 1024), None
     results, before = [], torch.get_num_threads()
     try:
         for threads in (1, 7):
@@ -228,6 +250,8 @@ def test_the_number_of_threads_changes_no_bit(kernels):
                 [
                     kernels.linear(image, matrix, None),
                     kernels.int8_linear(image, matrix, None),
+                    kernels.linear(*large),
+                    kernels.int8_linear(*large),
                     kernels.convolution(image, filters, None, (1, 1), (1, 1)),
                     kernels.convolution(image, filters, None, (2, 2), (1, 1)),
                     kernels.attention(image, image, image, None, None, False),

@@ -72,8 +72,11 @@ static void pack_quantised_weight(float* panel, const void* right, Index, Index 
 KERNEL kiln_int8_linear(const Linear& p, float* workspace, Index threads) {
   const Index words = round_up(p.inputs, INTEGER_RUN) / INTEGERS_PER_WORD, rows = round_up(p.rows, CACHE_LINE_WORDS);
   const Index own = rows * (words + 2) + round_up(p.outputs, PANEL);
-  Product product = {p.out, {}, {}, p.bias, 1, p.rows, p.outputs, words, false, pack_quantised_weight};
-  if (!workspace) return own + multiply_blocks(product, nullptr, threads);
+  QuantisedWeight weight = {p};
+  Quantisation quantisation = {};
+  Product product = {p.out, {}, {}, p.bias, 1, p.rows, p.outputs, words, false, pack_quantised_weight, &weight};
+  product.quantisation = &quantisation;
+  if (!workspace) return own + multiply_layer(product, nullptr, threads);
 
   float *input = workspace, *row_scales = input + rows * words, *column_scales = row_scales + 2 * rows;
   uint32_t* excess = reinterpret_cast<uint32_t*>(row_scales + rows);
@@ -90,8 +93,6 @@ KERNEL kiln_int8_linear(const Linear& p, float* workspace, Index threads) {
       excess[row] = RIGHT_SHIFT ? excess_of(input + row * words, words) : 0;
     }
   }
-  const QuantisedWeight weight = {p, column_scales};
-  const Quantisation quantisation = {row_scales, column_scales, excess};
-  product.left = floats_at(input), product.right = &weight, product.quantisation = &quantisation;
-  return own + multiply_blocks(product, workspace + own, threads);
+  product.left = floats_at(input), weight.scales = column_scales, quantisation = {row_scales, column_scales, excess};
+  return own + multiply_layer(product, workspace + own, threads);
 }

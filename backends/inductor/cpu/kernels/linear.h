@@ -1,6 +1,6 @@
 // out[rows][outputs] = input[rows][inputs] * transposed weight[outputs][inputs] + bias
 #pragma once
-#include "product.h"
+#include "strassen.h"
 
 struct Linear {
   Data out, input, weight, bias;
@@ -11,6 +11,10 @@ static void pack_weight(float* panel, const void* right, Index, Index column, In
                         bool pairs) {
   const Linear& p = *static_cast<const Linear*>(right);
   pack_transposed(panel, p.weight + column * p.inputs + start, p.inputs, columns, count, pairs);
+}
+
+INLINE Index multiply_layer(const Product& p, float* workspace, Index threads) {
+  return (suits_strassen(p) ? multiply_by_strassen : multiply_blocks)(p, workspace, threads);
 }
 
 constexpr Index FEW_ROWS = 4;
@@ -46,6 +50,6 @@ NOINLINE Index linear_of_few_rows(const Linear& p, float* workspace, Index threa
 KERNEL kiln_linear(const Linear& p, float* workspace, Index threads) {
   if (p.rows <= FEW_ROWS) return linear_of_few_rows(p, workspace, threads);
   const bool pairs = works_in_pairs(p.input.type);
-  return multiply_blocks({p.out, p.input, {}, p.bias, 1, p.rows, p.outputs, p.inputs, pairs, pack_weight, &p},
-                         workspace, threads);
+  return multiply_layer({p.out, p.input, {}, p.bias, 1, p.rows, p.outputs, p.inputs, pairs, pack_weight, &p},
+                        workspace, threads);
 }

@@ -147,13 +147,17 @@ INLINE Halves to_bfloat16(Vector value) {
 
 #endif
 
+INLINE Vector magnitude(Vector value) { return from_bits(BITS (and)(bits_of(value), OP(set1_epi32)(0x7fffffff))); }
+
 // Compares bits, in which NaN is the largest.
 INLINE Vector larger_magnitude(Vector a, Vector b) {
-  const Integers magnitude = OP(set1_epi32)(0x7fffffff);
-  return from_bits(OP(max_epi32)(BITS (and)(bits_of(a), magnitude), BITS (and)(bits_of(b), magnitude)));
+  return from_bits(OP(max_epi32)(bits_of(magnitude(a)), bits_of(magnitude(b))));
 }
 
 INLINE Vector add_integers(Vector a, Vector b) { return from_bits(OP(add_epi32)(bits_of(a), bits_of(b))); }
+INLINE Vector subtract_integers(Vector a, Vector b) { return from_bits(OP(sub_epi32)(bits_of(a), bits_of(b))); }
+INLINE Vector add_shorts(Vector a, Vector b) { return from_bits(OP(add_epi16)(bits_of(a), bits_of(b))); }
+INLINE Vector subtract_shorts(Vector a, Vector b) { return from_bits(OP(sub_epi16)(bits_of(a), bits_of(b))); }
 INLINE Vector from_integers(Vector value) { return {OP(cvtepi32_ps)(bits_of(value))}; }
 
 INLINE Integers to_shorts(Vector a, Vector b) {
