@@ -17,6 +17,7 @@ from torch._subclasses import FakeTensorMode
 
 from comfyui_kiln.worker.stand_ins import StandIns
 from inductor.programs import BACKEND, BLOCK_DYNAMIC, CPU, block, block_inputs, build, export, shape_env
+from support.blocks import with_weights_as_inputs
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="this torch has no CUDA support")
@@ -117,12 +118,8 @@ def test_a_whole_transformer_of_a_unet_builds(launcher, tmp_path, comfyui, use_l
     from comfy.ops import disable_weight_init
 
     module = SpatialTransformer(320, 8, 40, context_dim=768, use_linear=use_linear, operations=disable_weight_init)
-    weights = dict(module.named_parameters())
-
-    def transformer(image, context, *tensors):
-        return (torch.func.functional_call(module, dict(zip(weights, tensors, strict=True)), (image, context, {})),)
-
-    sizes = [(2, 320, 64, 48), (2, 77, 768), *(weight.shape for weight in weights.values())]
+    transformer, weights = with_weights_as_inputs(module, {})
+    sizes = [(2, 320, 64, 48), (2, 77, 768), *weights]
     with FakeTensorMode():
         inputs = [torch.empty(size, dtype=torch.float16, device=CUDA) for size in sizes]
     with StandIns().installed():

@@ -5,6 +5,7 @@ import torch
 
 from comfyui_kiln.backends.attention import attention
 from comfyui_kiln.worker.stand_ins import StandIns
+from support.blocks import with_weights_as_inputs
 
 FAST_FLAGS = ["--iree-opt-level=O3", "--iree-opt-data-tiling", "--iree-llvmcpu-enable-ukernels=all"]
 
@@ -21,13 +22,8 @@ def layers(comfyui):
 
 def as_function(block, activations):
     """The block as a function of its inputs and then its weights, and examples of both."""
-    weights = {name: torch.randn(p.shape) / p[0].numel() ** 0.5 for name, p in block.named_parameters()}
-
-    def function(*tensors):
-        inputs = tuple(tensor.clone() for tensor in tensors[: len(activations)])
-        return (torch.func.functional_call(block, dict(zip(weights, tensors[len(inputs) :], strict=True)), inputs),)
-
-    return function, [*activations, *weights.values()]
+    function, shapes = with_weights_as_inputs(block)
+    return function, [*activations, *(torch.randn(shape) / shape[1:].numel() ** 0.5 for shape in shapes)]
 
 
 def assert_right(program, function, tensors):

@@ -88,6 +88,7 @@ def test_the_aotinductor_recipe_runs_too(tmp_path):
         # Flux's blocks overwrite their input, so one that does nothing looks right to a careless comparison.
         ("flux", "SingleStreamBlock", "outputs[0] = inputs[0].clone()"),
         pytest.param("flux", "DoubleStreamBlock", "outputs[1] = outputs[1] * 1.001", marks=pytest.mark.slow),
+        pytest.param("sdxl", "BasicTransformerBlock", "outputs[0] = outputs[0] * 1.001", marks=pytest.mark.slow),
     ],
 )
 def test_a_wrong_artifact_is_caught(server, cache, tmp_path, model, region, fault):
