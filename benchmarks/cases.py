@@ -60,6 +60,12 @@ class Case:
     is_vae: bool = False
     weight_dtype: str = "default"
     """The loader's widget. Any other is for a GPU."""
+    has_convolutions: bool = False
+
+    def suits_cpu(self, *, has_bf16: bool) -> bool:
+        # With emulated bf16 convolutions, one eager step of the SDXL slice takes over ten minutes.
+        is_emulated = self.precision == "bf16" and not has_bf16
+        return self.weight_dtype == "default" and not (is_emulated and self.has_convolutions)
 
     def flags(self, *, keeps_on_card: bool) -> list[str]:
         precision = f"--{self.precision}-{'vae' if self.is_vae else 'unet'}"
@@ -71,12 +77,13 @@ class Case:
 
 
 CASES = {
-    "sd15-fp32": Case("sd15-full", "sd15", "fp32", (*_PEERS, "dynamic")),
-    "sd15-bf16": Case("sd15-full", "sd15", "bf16", (*_PEERS, "dynamic"), times_starts=True),
+    "sd15-fp32": Case("sd15-full", "sd15", "fp32", (*_PEERS, "dynamic"), times_starts=True, has_convolutions=True),
+    "sd15-bf16": Case("sd15-full", "sd15", "bf16", (*_PEERS, "dynamic"), times_starts=True, has_convolutions=True),
     "flux-fp32": Case("flux-slice", "flux", "fp32", (*_PEERS, "auto")),
     "flux-bf16": Case("flux-slice", "flux", "bf16", (*_PEERS, "dynamic", "int8")),
     "flux-fp8": Case("flux-slice", "flux", "bf16", ("core",), weight_dtype="fp8_e4m3fn_fast"),
-    "sdxl-bf16": Case("sdxl-slice", "sdxl", "bf16"),
+    "sdxl-fp32": Case("sdxl-slice", "sdxl", "fp32", has_convolutions=True),
+    "sdxl-bf16": Case("sdxl-slice", "sdxl", "bf16", has_convolutions=True),
     "wan-bf16": Case("wan-slice", "wan", "bf16"),
-    "vae-fp32": Case("sd15", "sd15", "fp32", ("iree", "tensorrt"), is_vae=True),
+    "vae-fp32": Case("sd15", "sd15", "fp32", ("iree", "tensorrt"), is_vae=True, has_convolutions=True),
 }

@@ -52,7 +52,7 @@ def main() -> None:
     for name in [name for name in os.environ if name.startswith("KILN_")]:
         del os.environ[name]
     # These need the packages that the set-up installs.
-    from harness import RenderError, ServerError, hardware_name, has_gpu
+    from harness import RenderError, ServerError, cpu_has_bf16, hardware_name, has_gpu
     from measure import Settings, default_steps, measure
     from report import write_results
 
@@ -62,7 +62,7 @@ def main() -> None:
     )
     names = arguments.cases or [
         DISPATCH,
-        *(name for name in CASES if has_gpu() or CASES[name].weight_dtype == "default"),
+        *(name for name in CASES if has_gpu() or CASES[name].suits_cpu(has_bf16=cpu_has_bf16())),
     ]
     dispatch_us: DispatchTimes = {}
     measurements, failed, tables = [], [], ""

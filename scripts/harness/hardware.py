@@ -15,6 +15,13 @@ def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
+def cpu_has_bf16() -> bool:
+    """Whether torch has fast kernels for it."""
+    import torch
+
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
 def hardware_name() -> str:
     if has_gpu():
         import torch
