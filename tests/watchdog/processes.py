@@ -48,8 +48,12 @@ def survivors(folder):
 
 def open_descriptors():
     gc.collect()  # Otherwise the garbage of other tests would move the count.
-    process = psutil.Process()
-    return process.num_handles() if sys.platform == "win32" else process.num_fds()
+    process, counts = psutil.Process(), []
+    # A heartbeat that another test left running opens its file for a moment. A leak shows in every count.
+    for _ in range(5):
+        time.sleep(0.01)
+        counts.append(process.num_handles() if sys.platform == "win32" else process.num_fds())
+    return min(counts)
 
 
 def with_mount(mount, folder, command):
