@@ -52,7 +52,7 @@ NOINLINE const float* sum_quarters(float* to, float* quarters, Index step, const
   return to;
 }
 
-// A run of rows, each of whose upper half is paired with one of the lower. The last may have no partner.
+// A run of rows. Each row of its upper half is paired with one of the lower, though the last may have no partner.
 struct Band {
   Index row, rows, pairs;
   // The seven sums of the left side, as [depth block][product][pair][depth within the block].
@@ -74,12 +74,7 @@ NOINLINE float row_scale(const Product& p, Index row) {
     for (Index i = 0; i < p.depth; i += 2 * LANES)
       sums = sums + (magnitude(load(from + i)) + magnitude(load(from + i + LANES)));
   });
-  float scale = sum_of_lanes(sums);
-  uint32_t bits;
-  memcpy(&bits, &scale, sizeof bits);
-  bits &= 0x7f800000;
-  memcpy(&scale, &bits, sizeof bits);
-  return scale;
+  return same_bits<float>(same_bits<uint32_t>(sum_of_lanes(sums)) & 0x7f800000);
 }
 
 INLINE void read_scaled(float* to, Data from, Index count, float scale) {

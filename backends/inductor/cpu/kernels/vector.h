@@ -105,14 +105,14 @@ INLINE Vector load_float8_e4m3(const void* from) {
   return from_float16(HALF_BITS(or)(HALF_BITS(andnot)(HALF_OP(set1_epi16)(0x4000), extended), is_nan)) * splat(256);
 }
 
-#ifdef KILN_BF16
-
 template <typename To, typename From>
 INLINE To same_bits(From from) {
   To to;
   memcpy(&to, &from, sizeof to);
   return to;
 }
+
+#ifdef KILN_BF16
 
 INLINE Halves to_bfloat16(Vector value) { return same_bits<Halves>(_mm512_cvtneps_pbh(value.lanes)); }
 
