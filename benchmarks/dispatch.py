@@ -73,10 +73,12 @@ class _TimedProgram:
 
 
 def _microseconds(engine: Any, block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, float]:
-    choices = importlib.import_module("comfyui_kiln.runtime.choices").Choices("inductor", "wait", "error")
+    choices = importlib.import_module("comfyui_kiln.runtime.options").NodeOptions("inductor", "wait", "error")
     for weight in block.parameters():
         weight.normal_(std=0.02)
-    run = importlib.import_module("comfyui_kiln.runtime.run").Run(engine, choices, torch.nn.ModuleList([block.eval()]))
+    run = importlib.import_module("comfyui_kiln.runtime.dispatch.run").Run(
+        engine, choices, torch.nn.ModuleList([block.eval()])
+    )
     figures = {}
 
     def own_seconds(program: _TimedProgram) -> float:

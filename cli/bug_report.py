@@ -5,7 +5,7 @@ import re
 import textwrap
 
 from ..contract import messages
-from ..runtime.reproducer import VERSIONS, compiler_commands, versions
+from ..runtime.builds.reproducer import VERSIONS, compiler_commands, versions
 from .replay import Replay
 from .trials import Case
 

@@ -6,8 +6,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from ..runtime.cache import GB
-from ..runtime.ledger import Ledger
+from ..runtime.artifacts.cache import GB
+from ..runtime.artifacts.history import History
 from ..store import ArchiveError, Entry, Listed, Packed, Scratch, Store, StoreError, unpack_archive, write_archive
 from .context import FAILED, SUCCESS, CommandError, Context, add_common_arguments, counted
 from .numbers import at_least
@@ -76,8 +76,8 @@ def _export(options: argparse.Namespace, context: Context, store: Store) -> None
     # The least recently used first, so that an import keeps the order.
     if not (entries := [listed.entry for listed in reversed(store.listing())]):
         raise CommandError(f"The cache in {store.root} is empty, so there is nothing to export.", FAILED)
-    ledger = Ledger(context.cache)
-    trusted = [(entry, {"speedup": ledger.speedup(entry)}) for entry in entries if not ledger.rejection(entry)]
+    history = History(context.cache)
+    trusted = [(entry, {"speedup": history.speedup(entry)}) for entry in entries if not history.rejection(entry)]
     try:
         count = len(write_archive(path, trusted))
     except OSError as error:
@@ -97,7 +97,7 @@ def _import(options: argparse.Namespace, context: Context, store: Store) -> None
         raise CommandError(f"The cache {store.root} cannot be written.", FAILED)
     context.warn("Artifacts are machine code that ComfyUI will run. Import only archives from people you trust.")
     limit = store.max_bytes if options.max_gb is None else int(options.max_gb * GB)
-    ledger = Ledger(context.cache)
+    history = History(context.cache)
     with Scratch(context.temp) as scratch:
         try:
             unpacked = unpack_archive(path, scratch.path, limit)
@@ -110,8 +110,8 @@ def _import(options: argparse.Namespace, context: Context, store: Store) -> None
             # One that is here already keeps its id, and so what this machine has learnt about it.
             if (entry := next(filter(packed.is_same_as, store.lookup(packed.key)), None)) is None:
                 entry, added = _publish(store, packed), added + 1
-            if speedup is not None and ledger.speedup(entry) is None:
-                ledger.note_speedup(entry, speedup)
+            if speedup is not None and history.speedup(entry) is None:
+                history.note_speedup(entry, speedup)
             entries.append(entry.id)
     present = len(entries) - added
     if evicted := set(entries) - {listed.entry.id for listed in store.listing()}:

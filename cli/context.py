@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..runtime.cache import Cache
+from ..runtime.artifacts.cache import Cache
 from ..runtime.folders import choose_temp_folder
 from ..runtime.settings import Settings, load_settings
 

@@ -5,8 +5,8 @@ import sys
 from dataclasses import asdict
 
 from .. import backends
-from ..runtime.doctor import default_device, examine
-from ..runtime.reproducer import versions
+from ..runtime.builds.reproducer import versions
+from ..runtime.diagnostics.doctor import default_device, examine
 from ..runtime.settings import DEFAULT, shown
 from .context import FAILED, SUCCESS, Context, add_common_arguments
 from .devices import usable_device

@@ -7,9 +7,9 @@ from typing import Any
 
 from .. import backends
 from ..contract.messages import Setup
-from ..runtime.reproducer import RECORD, read_reproducer
+from ..runtime.builds.reproducer import RECORD, read_reproducer
+from ..runtime.builds.worker_process import Answer, WorkerProcess, automatic_memory_cap
 from ..runtime.settings import nearest
-from ..runtime.worker_process import Answer, WorkerProcess, automatic_memory_cap
 from ..watchdog import Limits
 from .context import CommandError, Context, add_common_arguments
 from .devices import usable_device

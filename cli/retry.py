@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from ..runtime.ledger import Ledger
+from ..runtime.artifacts.history import History
 from .context import SUCCESS, Context, add_common_arguments, counted
 
 
@@ -12,9 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, context: Context) -> int:
-    ledger = Ledger(context.cache)
-    count = ledger.forget_failures()
-    ledger.announce_retry(os.urandom(8).hex())
+    history = History(context.cache)
+    count = history.forget_failures()
+    history.announce_retry(os.urandom(8).hex())
     context.answer(
         {"forgotten": count},
         f"Forgot {counted(count, 'failure')} in {context.cache.own.root}. The next run tries again.",

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from ..contract import messages
-from ..runtime.choices import DEFAULT_TIMEOUT_S
-from ..runtime.reproducer import graph_files, scrubbed
-from ..runtime.worker_process import BEFORE_COMPILER, Answer
+from ..runtime.builds.reproducer import graph_files, scrubbed
+from ..runtime.builds.worker_process import BEFORE_COMPILER, Answer
+from ..runtime.options import DEFAULT_TIMEOUT_S
 from ..watchdog import Usage
 from .context import FAILED, CommandError
 from .replay import Replay

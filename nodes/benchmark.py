@@ -45,8 +45,8 @@ class KilnBenchmark(io.ComfyNode):
         import torch
 
         from ..runtime import host
-        from ..runtime.chart import bar_chart
-        from ..runtime.contest import as_table, compare_backends
+        from ..runtime.diagnostics.benchmark import as_table, compare_backends
+        from ..runtime.diagnostics.chart import bar_chart
 
         contenders = compare_backends(model, positive, latent["samples"], cfg, options, cls.hidden.unique_id)
         table = as_table(contenders, steps)

@@ -6,9 +6,9 @@ from typing import Any
 from comfy_api.latest import io
 
 from .. import backends
-from ..runtime import choices
-from ..runtime.choices import Choices, Options
+from ..runtime import options as widget_values
 from ..runtime.failure import KilnError
+from ..runtime.options import NodeOptions, Options
 
 CATEGORY = "Kiln"
 OPTIONS = io.Custom("KILN_OPTIONS")
@@ -30,17 +30,17 @@ class _CompileNode(io.ComfyNode):
                 cls.KIND.Input(cls.INPUT),
                 io.Combo.Input(
                     "backend",
-                    options=[choices.AUTO, *backends.NAMES],
+                    options=[widget_values.AUTO, *backends.NAMES],
                     tooltip="auto keeps, for each block, whatever it measured fastest on this machine, eager included.",
                 ),
                 io.Combo.Input(
                     "mode",
-                    options=list(choices.MODES),
+                    options=list(widget_values.MODES),
                     tooltip="background renders uncompiled until a build is ready. wait pauses for the build.",
                 ),
                 io.Combo.Input(
                     "on_failure",
-                    options=list(choices.ON_FAILURE),
+                    options=list(widget_values.ON_FAILURE),
                     tooltip="fallback renders uncompiled and warns. error ends the prompt with the reason.",
                 ),
                 OPTIONS.Input("options", optional=True, tooltip="Limits and shapes, from a Kiln Options node."),
@@ -54,7 +54,7 @@ class _CompileNode(io.ComfyNode):
         from ..runtime import host
 
         source = inputs.pop(cls.INPUT)
-        chosen = Choices(**inputs, node_id=cls.hidden.unique_id)
+        chosen = NodeOptions(**inputs, node_id=cls.hidden.unique_id)
         # Asked before the rest of the runtime is imported, which could not be relied on then.
         if (reason := host.not_understood()) is None:
             return io.NodeOutput(cls.wrap(source, chosen))
@@ -65,7 +65,7 @@ class _CompileNode(io.ComfyNode):
         return io.NodeOutput(source)
 
     @staticmethod
-    def wrap(source: Any, chosen: Choices) -> Any:
+    def wrap(source: Any, chosen: NodeOptions) -> Any:
         raise NotImplementedError
 
 
@@ -73,8 +73,8 @@ class KilnCompileModel(_CompileNode):
     TITLE, KIND, INPUT = "Model", io.Model, "model"
 
     @staticmethod
-    def wrap(source: Any, chosen: Choices) -> Any:
-        from ..runtime.wrap_model import wrap_model
+    def wrap(source: Any, chosen: NodeOptions) -> Any:
+        from ..runtime.attach.model import wrap_model
 
         return wrap_model(source, chosen)
 
@@ -83,8 +83,8 @@ class KilnCompileVAE(_CompileNode):
     TITLE, KIND, INPUT = "VAE", io.Vae, "vae"
 
     @staticmethod
-    def wrap(source: Any, chosen: Choices) -> Any:
-        from ..runtime.wrap_vae import wrap_vae
+    def wrap(source: Any, chosen: NodeOptions) -> Any:
+        from ..runtime.attach.vae import wrap_vae
 
         return wrap_vae(source, chosen)
 
@@ -93,8 +93,8 @@ class KilnCompileControlNet(_CompileNode):
     TITLE, KIND, INPUT = "ControlNet", io.ControlNet, "control_net"
 
     @staticmethod
-    def wrap(source: Any, chosen: Choices) -> Any:
-        from ..runtime.wrap_controlnet import wrap_controlnet
+    def wrap(source: Any, chosen: NodeOptions) -> Any:
+        from ..runtime.attach.controlnet import wrap_controlnet
 
         return wrap_controlnet(source, chosen)
 
@@ -110,7 +110,7 @@ class KilnOptions(io.ComfyNode):
             inputs=[
                 io.Int.Input(
                     "timeout_s",
-                    default=choices.DEFAULT_TIMEOUT_S,
+                    default=widget_values.DEFAULT_TIMEOUT_S,
                     min=1,
                     max=86400,
                     tooltip="Seconds for one block's build, over all its attempts.",
@@ -125,17 +125,17 @@ class KilnOptions(io.ComfyNode):
                 ),
                 io.Combo.Input(
                     "precision",
-                    options=list(choices.PRECISIONS),
+                    options=list(widget_values.PRECISIONS),
                     tooltip="model computes as ComfyUI would. The others trade accuracy for speed in the matrix work.",
                 ),
                 io.Combo.Input(
                     "shapes",
-                    options=list(choices.SHAPES),
+                    options=list(widget_values.SHAPES),
                     tooltip="auto builds for one size first, and for all sizes once it has seen a second.",
                 ),
                 io.Combo.Input(
                     "effort",
-                    options=list(choices.EFFORTS),
+                    options=list(widget_values.EFFORTS),
                     optional=True,
                     tooltip="On a GPU, high tunes kernels and uses CUDA graphs, for longer builds and some more VRAM.",
                 ),

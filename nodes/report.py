@@ -24,8 +24,8 @@ class KilnReport(io.ComfyNode):
     @classmethod
     def execute(cls, value: Any) -> Any:
         from ..runtime import host
+        from ..runtime.diagnostics.report import full_report
         from ..runtime.engine import engine
-        from ..runtime.report import full_report
 
         text = full_report(list(engine().reports), engine().settings)
         host.show_on_node(cls.hidden.unique_id, text)

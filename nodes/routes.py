@@ -71,7 +71,7 @@ async def _status(_: web.Request) -> web.Response:
 
 async def _metrics(_: web.Request) -> web.Response:
     engine = await _engine()
-    from ..runtime.metrics import CONTENT_TYPE, metrics_text
+    from ..runtime.diagnostics.metrics import CONTENT_TYPE, metrics_text
 
     text = await asyncio.to_thread(metrics_text, engine)
     return web.Response(body=text.encode(), headers={"Content-Type": CONTENT_TYPE})
@@ -85,7 +85,7 @@ async def _cancel(request: web.Request) -> web.Response:
 
 async def _reproducer(request: web.Request) -> web.Response:
     engine = await _engine()
-    from ..runtime.reproducer_zip import find_reproducer, zipped
+    from ..runtime.builds.reproducer_zip import find_reproducer, zipped
 
     folder = await asyncio.to_thread(find_reproducer, engine, request.match_info["id"])
     if folder is None:
@@ -100,7 +100,7 @@ async def _retry(_: web.Request) -> web.Response:
 
 async def _cache(_: web.Request) -> web.Response:
     engine = await _engine()
-    from ..runtime.inventory import inventory
+    from ..runtime.diagnostics.inventory import inventory
 
     return web.json_response(await asyncio.to_thread(inventory, engine.cache.own))
 
@@ -117,20 +117,20 @@ async def _clear_cache(_: web.Request) -> web.Response:
 
 async def _findings(_: web.Request) -> web.Response:
     await _engine()
-    from ..runtime.checkup import checkup
+    from ..runtime.diagnostics.doctor_run import doctor_run
 
-    return web.json_response(await asyncio.to_thread(checkup.status))
+    return web.json_response(await asyncio.to_thread(doctor_run.status))
 
 
 async def _start_doctor(_: web.Request) -> web.Response:
     engine = await _engine()
-    from ..runtime.checkup import checkup
+    from ..runtime.diagnostics.doctor_run import doctor_run
 
     if (mode := engine.settings.mode) != "on":
         return _refusal(HTTPStatus.FORBIDDEN, f"The setting mode is {mode}, so no compiler may start.")
     # Its worker would take memory from the sampler, and disturb the timings of auto.
     if _is_busy(engine):
         return _refusal(HTTPStatus.CONFLICT, _BUSY)
-    if not checkup.start(engine.settings, engine.temp, comfy.model_management.get_torch_device()):
+    if not doctor_run.start(engine.settings, engine.temp, comfy.model_management.get_torch_device()):
         return _refusal(HTTPStatus.CONFLICT, "The doctor is running already.")
     return web.json_response({"started": True}, status=HTTPStatus.ACCEPTED)

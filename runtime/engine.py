@@ -12,23 +12,23 @@ from weakref import WeakKeyDictionary
 from ..contract import messages
 from ..store import Entry, sweep_scratch
 from . import host
-from .cache import Cache
+from .artifacts.cache import Cache
+from .artifacts.history import Circumstances, History
+from .artifacts.quarantine import CrashRecorder, fatal_artifacts
+from .builds.circuit_breaker import CircuitBreaker
+from .builds.jobs import JobList
+from .builds.queue import BuildQueue
+from .builds.reproducer import write_reproducer
+from .builds.worker_process import Answer
+from .dispatch.step_timer import StepTimer
 from .failure import Failure
 from .folders import choose_temp_folder
-from .jobs import JobList
-from .ledger import Circumstances, Ledger
-from .outages import Outages
-from .pace import Pace
-from .quarantine import CrashRecorder, fatal_artifacts
-from .queue import BuildQueue
-from .reproducer import write_reproducer
 from .settings import load_settings
-from .worker_process import Answer
 
 if TYPE_CHECKING:
-    from .artifact import Artifact
-    from .cuda_graphs import CudaGraphs
-    from .report import RunReport
+    from .artifacts.artifact import Artifact
+    from .diagnostics.report import RunReport
+    from .dispatch.cuda_graphs import CudaGraphs
 
 _KEPT_REPORTS = 16
 
@@ -43,9 +43,9 @@ class Engine:
         sweep_scratch(self.temp)
         self.cache = Cache(self.settings, home, self.temp)
         self.cache.own.sweep()
-        self.ledger = Ledger(self.cache)
-        self.outages = Outages()
-        self.pace = Pace()
+        self.history = History(self.cache)
+        self.outages = CircuitBreaker()
+        self.pace = StepTimer()
         self.jobs = JobList()
         self.queue = BuildQueue(self)
         self.artifacts: dict[str, Artifact] = {}
@@ -59,13 +59,13 @@ class Engine:
         self.cache_hits = 0
         self.calls: Counter[str] = Counter(compiled=0, eager=0)
         self._warned: set[tuple[str, str]] = set()
-        self._last_retry = self.ledger.last_retry()
+        self._last_retry = self.history.last_retry()
 
         for problem in self.settings.problems:
             log.warning("Kiln: %s", problem)
         runs = self.cache.own.root / "runs"
         for entry_id, failure, stacks in fatal_artifacts(runs):
-            self.ledger.reject(entry_id, failure)
+            self.history.reject(entry_id, failure)
             self.jobs.add_failed(failure)
             self.warn(failure)
             log.info("Kiln: where it died:\n%s", stacks)
@@ -115,11 +115,11 @@ class Engine:
         self.outages.clear()
         self.pace.clear()
         self._warned.clear()
-        return self.ledger.forget_failures()
+        return self.history.forget_failures()
 
     def notice_retry(self) -> None:
         """Follow a `kiln retry` from the command line."""
-        if (latest := self.ledger.last_retry()) != self._last_retry:
+        if (latest := self.history.last_retry()) != self._last_retry:
             self._last_retry = latest
             self.retry()
 

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from comfyui_kiln.cli import main
-from comfyui_kiln.runtime.worker_process import INTERMEDIATES_VARIABLE
+from comfyui_kiln.runtime.builds.worker_process import INTERMEDIATES_VARIABLE
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ from iree.compiler.tools.binaries import find_tool
 
 from cli.installs import Install
 from comfyui_kiln.contract.values import encode
+from comfyui_kiln.runtime.artifacts.history import Circumstances
+from comfyui_kiln.runtime.builds.reproducer import RECORD, write_reproducer
 from comfyui_kiln.runtime.failure import Failure
-from comfyui_kiln.runtime.ledger import Circumstances
-from comfyui_kiln.runtime.reproducer import RECORD, write_reproducer
 from harness import workflow
 
 # It breaks every matrix product, and nothing else.

@@ -5,9 +5,9 @@ import zipfile
 
 import pytest
 
-from comfyui_kiln.runtime.cache import GB, Cache
+from comfyui_kiln.runtime.artifacts.cache import GB, Cache
+from comfyui_kiln.runtime.artifacts.history import History
 from comfyui_kiln.runtime.failure import Failure
-from comfyui_kiln.runtime.ledger import Ledger
 from comfyui_kiln.runtime.settings import Settings
 from comfyui_kiln.store import Store
 from comfyui_kiln.store.archive import INDEX, record_checksum
@@ -17,7 +17,7 @@ DAY_S = 24 * 3600
 
 
 def ledger_of(store):
-    return Ledger(Cache(Settings(), store.root, store.root))
+    return History(Cache(Settings(), store.root, store.root))
 
 
 def regions(answer):
@@ -206,9 +206,9 @@ def test_import_fails_if_the_cache_cannot_hold_it(kiln, second, tmp_path, monkey
 
 
 def test_retry_forgets_a_rejection_and_deletes_its_artifact(kiln, store):
-    ledger, rejected = ledger_of(store), store.listing()[0].entry
-    ledger.reject(rejected.id, Failure("crash", "test", "new", "run", "it died"))
-    before = ledger.last_retry()
+    history, rejected = ledger_of(store), store.listing()[0].entry
+    history.reject(rejected.id, Failure("crash", "test", "new", "run", "it died"))
+    before = history.last_retry()
     assert json.loads(kiln("retry", "--json")[1]) == {"forgotten": 1}
-    assert (hits(store, "new"), hits(store, "old"), ledger.rejection(rejected)) == ([], ["old"], None)
-    assert ledger.last_retry() != before
+    assert (hits(store, "new"), hits(store, "old"), history.rejection(rejected)) == ([], ["old"], None)
+    assert history.last_retry() != before

@@ -87,7 +87,7 @@ def paged_block(linear, fits):
 @pytest.mark.parametrize("fits", [True, False], ids=["fits", "streamed"])
 @pytest.mark.parametrize("has_stream", [True, False], ids=["stream", "no_stream"])
 def test_weights_stay_whole_until_they_are_given_back_and_nothing_stays_pinned(ops, fits, has_stream):
-    from comfyui_kiln.runtime.block import Block
+    from comfyui_kiln.runtime.blocks.block import Block
 
     module = paged_block(ops.disable_weight_init.Linear, fits)
     expected = [module[0].weight, module[0].bias, -module[1].weight, module[1].bias]

@@ -26,7 +26,7 @@ class Block(nn.Module):
 
 @pytest.fixture
 def find_regions(comfyui):
-    from comfyui_kiln.runtime.regions import find_regions
+    from comfyui_kiln.runtime.blocks.regions import find_regions
 
     return find_regions
 
@@ -60,13 +60,13 @@ def test_a_single_block_is_compiled_with_the_layers_around_it(find_regions):
     ("device", "precision", "is_region"), [("cpu", "model", True), ("meta", "model", False), ("meta", "bf16", True)]
 )
 def test_a_lone_product_is_left_alone_off_the_cpu(comfyui, tmp_path, monkeypatch, device, precision, is_region):
-    from comfyui_kiln.runtime.choices import Choices, Options
+    from comfyui_kiln.runtime.dispatch.run import Run
     from comfyui_kiln.runtime.engine import Engine
-    from comfyui_kiln.runtime.run import Run
+    from comfyui_kiln.runtime.options import NodeOptions, Options
 
     monkeypatch.setenv("KILN_MODE", "cache-only")
     layer, engine = nn.Linear(256, 256, device=device), Engine(tmp_path)
-    run = Run(engine, Choices("inductor", options=Options(precision=precision)), nn.ModuleList([layer]))
+    run = Run(engine, NodeOptions("inductor", options=Options(precision=precision)), nn.ModuleList([layer]))
     with torch.no_grad():
         assert run.run_step(lambda: layer(torch.ones(1, 2, 256, device=device))).shape == (1, 2, 256)
     run.finish()
@@ -74,7 +74,7 @@ def test_a_lone_product_is_left_alone_off_the_cpu(comfyui, tmp_path, monkeypatch
 
 
 def test_a_product_is_lone_only_with_nothing_to_fuse(comfyui):
-    from comfyui_kiln.runtime.regions import is_lone_product
+    from comfyui_kiln.runtime.blocks.regions import is_lone_product
 
     layer = nn.Conv2d(1, 1, 1)
     assert is_lone_product(nn.Sequential(layer, nn.Dropout()))
@@ -86,7 +86,7 @@ def test_blocks_that_only_note_their_number_are_equal(comfyui):
     from comfy.ldm.lumina.model import JointTransformerBlock
     from comfy.ldm.wan.model import VaceWanAttentionBlock
 
-    from comfyui_kiln.runtime.block import Block as Described
+    from comfyui_kiln.runtime.blocks.block import Block as Described
 
     settings = {"operation_settings": {"operations": comfy.ops.disable_weight_init}}
     noting = [JointTransformerBlock(number, 64, 2, 2, 16, 2.0, 1e-5, True, **settings) for number in (1, 2)]

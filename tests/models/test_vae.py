@@ -2,8 +2,8 @@
 
 import pytest
 
-from comfyui_kiln.runtime.cache import Cache
-from comfyui_kiln.runtime.ledger import Ledger
+from comfyui_kiln.runtime.artifacts.cache import Cache
+from comfyui_kiln.runtime.artifacts.history import History
 from comfyui_kiln.runtime.settings import Settings
 from harness.graphs import vae_workflow
 from support.injection import entries, tamper
@@ -53,9 +53,9 @@ def test_auto_goes_back_to_eager_when_real_decodes_get_slower(tmp_path):
     with start_server(tmp_path, cache) as server:
         decode(server, "inductor").assert_right_and_compiled()
     tamper(cache, "Upsample", "__import__('time').sleep(0.5)")
-    ledger = Ledger(Cache(Settings(), cache, tmp_path))
+    history = History(Cache(Settings(), cache, tmp_path))
     for entry in entries(cache):
-        ledger.note_speedup(entry, 2.0)
+        history.note_speedup(entry, 2.0)
     with start_server(tmp_path, cache, env={"KILN_MODE": "cache-only"}) as server:
         decodes = [decode(server, "auto") for _ in range(6)]
     assert [twins.compiled > 0 for twins in decodes] == [True] * 4 + [False] * 2

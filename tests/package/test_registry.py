@@ -52,7 +52,7 @@ def test_nothing_calls_eval_or_exec():
 def test_only_the_watchdog_starts_processes_in_the_server():
     outside = {name for name in files_that_call(STARTS_PROCESSES) if not name.startswith("watchdog/")}
     assert outside == {"backends/iree/compiler.py"}, "only the worker imports a backend's build half"
-    assert files_that_call(r"(.*\.)?watchdog\.(Child|run)") == {"runtime/worker_process.py", "cli/own_server.py"}
+    assert files_that_call(r"(.*\.)?watchdog\.(Child|run)") == {"runtime/builds/worker_process.py", "cli/own_server.py"}
 
 
 def test_nothing_is_installed_at_run_time():

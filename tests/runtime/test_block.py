@@ -17,7 +17,7 @@ def module(comfyui):
 
 
 def described(module):
-    from comfyui_kiln.runtime.block import Block
+    from comfyui_kiln.runtime.blocks.block import Block
 
     block = Block(module, torch.float32, CPU)
     assert block.is_current(torch.float32, CPU) and block.resume()

@@ -28,7 +28,7 @@ CALLS = [
 
 @pytest.fixture
 def calls(comfyui):
-    from comfyui_kiln.runtime.call import Call
+    from comfyui_kiln.runtime.blocks.call import Call
 
     return lambda: [Call(Block, *call) for call in CALLS]
 
@@ -47,7 +47,7 @@ def test_only_equal_calls_share_a_form(calls):
 @pytest.mark.parametrize("other", [Y[:, :1], Y.double(), Y.to("meta"), nn.Parameter(Y), X, None], ids=range(6))
 def test_the_last_form_is_not_taken_for_another_call(comfyui, other):
     from comfyui_kiln.contract import Uncompilable
-    from comfyui_kiln.runtime.call import Call
+    from comfyui_kiln.runtime.blocks.call import Call
 
     last = Call(Block, (X, Y), {}).form
     assert Call(Block, (Y, X), {}, last).form is last

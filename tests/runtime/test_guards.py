@@ -5,7 +5,7 @@ import types
 
 import pytest
 
-from comfyui_kiln.runtime.bindings import Bindings
+from comfyui_kiln.runtime.blocks.bindings import Bindings
 
 NO_REPLACEMENT = {"presence": [(["patches_replace", "attn2"], "absent")], "values": [], "keys": [], "code": []}
 
@@ -15,7 +15,7 @@ NO_REPLACEMENT = {"presence": [(["patches_replace", "attn2"], "absent")], "value
     [(("middle", 0, 0), False, True), (("middle", 0, 9), True, True), (("input", 4, 0), False, False)],
 )
 def test_a_region_that_numbers_its_blocks_ignores_the_last_ones_index(comfyui, place, reaches_block, reaches_stage):
-    from comfyui_kiln.runtime.guards import Guards
+    from comfyui_kiln.runtime.artifacts.guards import Guards
 
     options = {"block": ("middle", 0), "block_index": 9, "patches_replace": {"attn2": {place: print}}}
     assert (Guards(NO_REPLACEMENT).miss(options) is not None) == reaches_block

@@ -1,7 +1,7 @@
 import pytest
 
 from comfyui_kiln.contract.sizes import sizes_fit
-from comfyui_kiln.runtime import keys
+from comfyui_kiln.runtime.planning import keys
 
 
 def request(*shapes, **changes):

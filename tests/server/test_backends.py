@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from comfyui_kiln.runtime.cache import Cache
-from comfyui_kiln.runtime.ledger import Ledger
+from comfyui_kiln.runtime.artifacts.cache import Cache
+from comfyui_kiln.runtime.artifacts.history import History
 from comfyui_kiln.runtime.settings import Settings
 from harness import add_node, has_gpu, lora, relative_error
 from support.injection import copy_cache, entries, tamper
@@ -67,14 +67,14 @@ def test_auto_times_every_backend_and_keeps_the_fastest(warm_cache, tmp_path):
         }
 
     # Which is faster is the machine's business, so the remembered timings are set here.
-    ledger = Ledger(Cache(Settings(), warm_cache, tmp_path))
-    assert all(ledger.speedup(entry) for entry in entries(warm_cache))
+    history = History(Cache(Settings(), warm_cache, tmp_path))
+    assert all(history.speedup(entry) for entry in entries(warm_cache))
     (slowed,) = (e for e in entries(warm_cache, "SpatialTransformer") if e.key.parts["backend"] == "inductor")
-    assert ledger.speedup(slowed) < 1
+    assert history.speedup(slowed) < 1
     timings = {("ResBlock", "inductor"): 2.0, ("ResBlock", "iree"): 1.5, ("SpatialTransformer", "iree"): 1.2}
     for entry in entries(warm_cache):
         if entry != slowed:
-            ledger.note_speedup(entry, timings.get((entry.key.parts["region"], entry.key.parts["backend"]), 0.9))
+            history.note_speedup(entry, timings.get((entry.key.parts["region"], entry.key.parts["backend"]), 0.9))
 
     with start_server(tmp_path, warm_cache) as server:
         twins = render_twins(server, kiln=AUTO)
@@ -85,7 +85,7 @@ def test_auto_times_every_backend_and_keeps_the_fastest(warm_cache, tmp_path):
     assert "with iree" in choices["SpatialTransformer"]
 
     for entry in entries(warm_cache, "ResBlock"):
-        ledger.note_speedup(entry, 0.9)
+        history.note_speedup(entry, 0.9)
     with start_server(tmp_path, warm_cache) as server:
         twins = render_twins(server, kiln=AUTO)
     assert twins.compiled > 0 < twins.eager
@@ -106,9 +106,9 @@ def test_auto_waits_for_the_likeliest_backend_only(cold, tmp_path):
 @pytest.mark.slow
 def test_auto_goes_back_to_eager_when_real_steps_get_slower(warm_cache, tmp_path):
     tamper(warm_cache, "SpatialTransformer", "__import__('time').sleep(0.5)")
-    ledger = Ledger(Cache(Settings(), warm_cache, tmp_path))
+    history = History(Cache(Settings(), warm_cache, tmp_path))
     for entry in entries(warm_cache):
-        ledger.note_speedup(entry, 2.0)
+        history.note_speedup(entry, 2.0)
     with start_server(tmp_path, warm_cache, env={"KILN_MODE": "cache-only"}) as server:
         first = render_twins(server, kiln=AUTO, steps=6)
         assert first.error < TOLERANCE

@@ -44,7 +44,7 @@ def _is_inside_artifact() -> bool:
     """A backend's program may call torch's kernels too."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if frame.f_code.co_name == "execute" and frame.f_globals["__name__"].endswith(".runtime.execution"):
+        if frame.f_code.co_name == "execute" and frame.f_globals["__name__"].endswith(".runtime.dispatch.execution"):
             return True
         frame = frame.f_back
     return False

@@ -40,7 +40,9 @@ class CardWithoutFp8:
 
     def attach(self, model):
         def apply(apply_model, call):
-            execution = next(module for name, module in sys.modules.items() if name.endswith(".runtime.execution"))
+            execution = next(
+                module for name, module in sys.modules.items() if name.endswith(".runtime.dispatch.execution")
+            )
             as_program_inputs = execution.as_program_inputs
 
             def refusing_fp8(tensors, weights):

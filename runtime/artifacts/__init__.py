@@ -1,0 +1,1 @@
+"""What is built, and is it trusted?"""

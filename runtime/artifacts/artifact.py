@@ -1,0 +1,79 @@
+"""A store entry as the server uses it: its guards, its loaded program, and what it has earned in trust."""
+
+import math
+import shutil
+import time
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ... import backends
+from ...contract.values import Spec, decode, frozen
+from ...store import Entry, Scratch
+from ..blocks.call import Call
+from . import quarantine
+from .guards import Guards
+
+_LOOKUP_EVERY_S = 600
+
+
+@dataclass
+class Verification:
+    """What the comparison with eager found for one set of sizes."""
+
+    error: float
+    eager_s: float
+    compiled_s: float = math.inf
+    timed_calls: int = 0
+
+
+class Artifact:
+    def __init__(self, entry: Entry) -> None:
+        self.entry = entry
+        self.backend = entry.key.parts["backend"]
+        self.region = entry.key.parts["region"]
+        self._options_set: dict[str, Spec] = dict(entry.meta.get("options_set", ()))
+        self.guards = Guards(entry.meta["guards"], numbers_blocks="block_index" in self._options_set)
+        self.declined: str | None = entry.meta.get("declined")
+        """Why the worker found that such calls cannot be compiled. There is no program then."""
+        self.written: list[int] = entry.meta.get("written", [])
+        self.returned: Spec = frozen(entry.meta.get("returned", ()))
+        self.label = quarantine.label(entry.id, self.backend, self.region)
+        self.program: backends.Program | None = None
+        self.verified: dict[Hashable, Verification] = {}
+        self.looked_up_at = time.monotonic()
+        self._copy: Scratch | None = None
+
+    @property
+    def is_fresh(self) -> bool:
+        """Loaded, still in the store, and looked up so lately that the store knows it is in use."""
+        is_recent = time.monotonic() - self.looked_up_at < _LOOKUP_EVERY_S
+        return self.program is not None and is_recent and self.entry.path.exists()
+
+    def load(self, device: torch.device, temp: Path) -> None:
+        """From a private copy: eviction or damage in the cache must never reach code that is mapped."""
+        self._copy = Scratch(temp)
+        try:
+            folder = Path(shutil.copytree(self.entry.path, self._copy.path / "a", copy_function=shutil.copyfile))
+            folder.chmod(0o700)
+            self.program = backends.backend(self.backend).load(folder, self.entry.meta["handle"], device)
+        except BaseException:
+            self.drop_files()
+            raise
+
+    def drop_files(self) -> None:
+        """After the program's first call."""
+        if self._copy is not None:
+            self._copy.remove()
+            self._copy = None
+
+    def deliver(self, call: Call, outputs: Sequence[torch.Tensor]) -> object:
+        """Change the inputs and options that the block would have changed, and give what it would have returned."""
+        for name, spec in self._options_set.items():
+            assert call.options is not None
+            call.options[name] = decode(spec, call.tensors)
+        for place, index in enumerate(self.written):
+            call.tensors[index].copy_(outputs[place])
+        return call.settle(decode(self.returned, [*call.tensors, *outputs[len(self.written) :]]))

@@ -1,0 +1,138 @@
+"""Checks, for each call, that what a trace assumed about options and code still holds."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Mapping
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from ...contract import messages
+from ...contract.code import ATTENTION, STOCK, fingerprint, is_stock
+from ...contract.values import OPAQUE, Spec, encode_or_opaque, frozen
+from .. import host
+from ..blocks.bindings import Bindings
+
+Options = dict[str, Any] | None
+_NOTHING: Mapping[str, Any] = {}
+_BY_POSITION = ("attn1", "attn2")
+
+
+class Miss(NamedTuple):
+    reason: str
+    foreign: bool
+    """Whether someone else's code is in the way, so that a rebuild would not help."""
+
+
+def _table(options: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    """A patch table, without the attention replacements that are meant for other blocks."""
+    table: Mapping[str, Any] = options.get(name) or _NOTHING
+    if name != "patches_replace" or not table or not isinstance(block := options.get("block"), tuple):
+        return table
+    places = (block, (*block[:2], options.get("block_index", 0)))
+    return {key: row for key, row in table.items() if key not in _BY_POSITION or any(at in row for at in places)}
+
+
+def replaces_attention_in_stage(options: Mapping[str, Any]) -> bool:
+    """Of any block in the call's stage, whatever its `block_index`."""
+    if not (table := options.get("patches_replace")):
+        return False
+    places = [place for name in _BY_POSITION for place in table.get(name, ())]
+    if not isinstance(block := options.get("block"), tuple):
+        return bool(places)
+    return any(not isinstance(place, tuple) or place[:2] == block[:2] for place in places)
+
+
+def patches_attention(options: Options) -> bool:
+    """A forecast that saves a trace. The guards decide."""
+    if not options:
+        return False
+    patches = _table(options, "patches")
+    return replaces_attention_in_stage(options) or any(str(name).startswith("attn") for name in patches)
+
+
+def patch_names(options: Options) -> tuple[str, ...]:
+    return tuple(str(key) for name in messages.PATCH_TABLES for key in _table(options or _NOTHING, name))
+
+
+def describe_options(options: Options) -> dict[str, Any]:
+    """For the worker. Text is withheld, since other packs keep prompts here and requests end up in reproducers."""
+    options = options or {}
+    described: dict[str, Any] = {name: _describe(value) for name, value in options.items() if isinstance(name, str)}
+    for name in messages.PATCH_TABLES:
+        described[name] = {key: OPAQUE for key in _table(options, name) if isinstance(key, str)}
+    return described
+
+
+def _describe(value: Any) -> Spec:
+    spec = encode_or_opaque(value)
+    return OPAQUE if "'str'" in repr(spec) or "'dict'" in repr(spec) else spec
+
+
+class Guards:
+    def __init__(self, guards: messages.Guards, *, numbers_blocks: bool = False) -> None:
+        """With `numbers_blocks` the region sets `block_index` itself, so the call's own says nothing."""
+        self._numbers_blocks = numbers_blocks
+        self._absent: dict[str, set[str]] = defaultdict(set)
+        """By patch table, with "" for the options themselves."""
+        self._present: list[tuple[str, str, str]] = []
+        for (*table, name), state in guards["presence"]:
+            if state == "absent":
+                self._absent["".join(table)].add(name)
+            else:
+                self._present.append(("".join(table), name, state))
+        self._values = [(path[0], frozen(spec)) for path, spec in guards["values"]]
+        self._keys = [("".join(path), set(names)) for path, names in guards["keys"]]
+
+        self._code = guards["code"]
+        self._bindings: Bindings | None = None
+        self._attention: Any = None
+        self._code_miss: Miss | None = None
+
+    def miss(self, options: Options) -> Miss | None:
+        return self.code_miss() or self._options_miss(options or _NOTHING)
+
+    def hold(self, options: Options) -> bool:
+        return self.miss(options) is None
+
+    def _options_miss(self, options: Mapping[str, Any]) -> Miss | None:
+        if self._numbers_blocks and replaces_attention_in_stage(options):
+            return Miss("a patch replaces its attention", foreign=True)
+        for table, names in self._absent.items():
+            entries = _table(options, table) if table else options
+            if entries and not names.isdisjoint(entries):
+                name = min(names.intersection(entries))
+                return Miss(f"the patch {name} reaches it" if table else f"the option {name} is now set", bool(table))
+        for table, name, state in self._present:
+            if messages.presence(_table(options, table) if table else options, name) != state:
+                return Miss(f"the option {name} changed", foreign=False)
+        for name, spec in self._values:
+            if _describe(options.get(name)) != spec:
+                return Miss(f"the option {name} changed", foreign=False)
+        for table, names in self._keys:
+            if (set(_table(options, table)) if table else {*options, *messages.PATCH_TABLES}) != names:
+                return Miss(f"the {table or 'options'} changed", foreign=False)
+        return None
+
+    def code_miss(self) -> Miss | None:
+        """Fingerprints are only taken again when some name has come to mean another object."""
+        if self._bindings is None or self._attention is not host.attention_function() or not self._bindings.hold():
+            try:
+                bindings = Bindings((module, path) for module, path, _ in self._code)
+            except (KeyError, AttributeError):
+                return Miss("ComfyUI's code changed", foreign=False)
+            self._code_miss = self._compare_code()
+            self._bindings, self._attention = bindings, host.attention_function()
+        return self._code_miss
+
+    def _compare_code(self) -> Miss | None:
+        changed = None
+        for module, path, mark in self._code:
+            target = attrgetter(path)(sys.modules[module])
+            if mark == ATTENTION and not (is_stock(target) and target is host.attention_function()):
+                return Miss("another pack replaced the attention function", foreign=True)
+            if is_stock(target) if mark in (STOCK, ATTENTION) else fingerprint(target) == mark:
+                continue
+            if callable(target) and not is_stock(target):
+                return Miss(f"another pack replaced {path}", foreign=True)
+            changed = changed or Miss(f"{path} in {module} changed", foreign=False)
+        return changed

@@ -1,0 +1,117 @@
+"""What is remembered about builds and artifacts: failures, rejections and timings."""
+
+from dataclasses import asdict, dataclass, fields
+from typing import Any, TypeVar
+
+from ... import __version__
+from ...store import Entry, Key
+from ..failure import Failure
+from .cache import Cache
+
+_FAILED, _REJECTED, _TIMED = "failed", "rejected", "timed"
+_ANY_RECIPE = "*"
+_MORE_MEMORY = 1.25
+"""Free memory drifts. This much more than last time counts as a higher limit."""
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    """What a failed build might have gone better with."""
+
+    timeout_s: float
+    stall_s: float
+    memory_bytes: int
+    memory_is_automatic: bool
+    toolchain: str
+    version: str = __version__
+
+    def may_mend(self, kind: str, then: "Circumstances") -> bool:
+        if (self.toolchain, self.version) != (then.toolchain, then.version):
+            return True
+        if kind == "memory":
+            return self.memory_bytes > then.memory_bytes * (_MORE_MEMORY if self.memory_is_automatic else 1)
+        if kind == "stalled":
+            return self.stall_s > then.stall_s
+        return kind == "timeout" and self.timeout_s > then.timeout_s
+
+
+_Record = TypeVar("_Record", Failure, Circumstances)
+
+
+class History:
+    def __init__(self, cache: Cache) -> None:
+        self._cache = cache
+        # A full disk takes no notes, and may be freed at any time. What it refused lasts until the restart.
+        self._unwritten: dict[tuple[str, str], dict[str, Any]] = {}
+
+    def failure(self, key: Key, recipe: str, now: Circumstances) -> Failure | None:
+        """The failure that building this again would only repeat."""
+        for name in (_ANY_RECIPE, recipe):
+            if note := self._read(_FAILED, f"{key.digest} {name}"):
+                failure = _restore(Failure, note["failure"])
+                if not now.may_mend(failure.kind, _restore(Circumstances, note["circumstances"])):
+                    return failure
+        return None
+
+    def note_failure(self, key: Key, recipe: str | None, failure: Failure, circumstances: Circumstances) -> None:
+        """Without a `recipe`, it holds for all."""
+        name = f"{key.digest} {recipe or _ANY_RECIPE}"
+        note = {"failure": asdict(failure), "circumstances": asdict(circumstances)}
+        if failure.kind in ("disk", "unavailable"):
+            self._unwritten[_FAILED, name] = note
+        else:
+            # A compiler's refusal is the same wherever that compiler runs. Anything else may be this machine's fault.
+            self._write(_FAILED, name, note, local=failure.kind != "compiler")
+
+    def rejection(self, entry: Entry) -> Failure | None:
+        note = self._read(_REJECTED, entry.id)
+        return _restore(Failure, note) if note else None
+
+    def reject(self, entry_id: str, failure: Failure) -> None:
+        """This machine never runs the artifact again."""
+        self._write(_REJECTED, entry_id, asdict(failure), local=True)
+
+    def speedup(self, entry: Entry) -> float | None:
+        note = self._read(_TIMED, entry.id)
+        return float(note["speedup"]) if note else None
+
+    def note_speedup(self, entry: Entry, speedup: float) -> None:
+        self._write(_TIMED, entry.id, {"speedup": speedup}, local=True)
+
+    def forget_failures(self) -> int:
+        """Rejected artifacts are deleted, so that they are built anew. Returns how many failures there were."""
+        store = self._cache.own
+        rejected = store.notes(_REJECTED, local=True)
+        for key in self._cache.all_keys():
+            for entry in store.lookup(key) if any(name.startswith(key.digest) for name in rejected) else ():
+                if entry.id in rejected:
+                    store.remove(entry)
+        count = len(self._unwritten)
+        self._unwritten.clear()
+        for kind, local in ((_FAILED, True), (_FAILED, False), (_REJECTED, True)):
+            for name in store.notes(kind, local=local):
+                store.delete_note(kind, name, local=local)
+                count += 1
+        return count
+
+    def last_retry(self) -> object:
+        """Changes when `announce_retry` is called in any process, which is how `kiln retry` reaches a server."""
+        return self._cache.own.read_note("retry", "", local=True)
+
+    def announce_retry(self, token: str) -> None:
+        self._cache.own.write_note("retry", "", {"token": token}, local=True)
+
+    def _read(self, kind: str, name: str) -> dict[str, Any] | None:
+        return self._unwritten.get((kind, name)) or self._cache.read_note(kind, name)
+
+    def _write(self, kind: str, name: str, note: dict[str, Any], *, local: bool) -> None:
+        self._unwritten.pop((kind, name), None)
+        # A stale note of the other reach would otherwise hide this one.
+        self._cache.own.delete_note(kind, name, local=True)
+        if not self._cache.own.write_note(kind, name, note, local=local):
+            self._unwritten[kind, name] = note
+
+
+def _restore(cls: type[_Record], note: dict[str, Any]) -> _Record:
+    """A newer Kiln that shares the cache may have written more fields."""
+    return cls(**{entry.name: note[entry.name] for entry in fields(cls) if entry.name in note})

@@ -1,0 +1,1 @@
+"""What is this module, this call, these weights?"""

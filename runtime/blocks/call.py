@@ -1,0 +1,153 @@
+"""One call of a region, taken apart into its tensors, its `transformer_options` and all the rest."""
+
+import functools
+import inspect
+import math
+from collections.abc import Collection, Sequence
+from itertools import compress
+from operator import attrgetter
+from types import NoneType
+from typing import Any, NamedTuple
+
+import torch
+
+from ...contract import Uncompilable
+from ...contract.carry import WINDOW, find_carry
+from ...contract.values import OPTIONS_SLOT, PLAIN_TENSORS, Spec, decode, encode
+from .. import host
+from .weights import tensor_guards
+
+_OPTIONS = "transformer_options"
+_CUDA_ALIGNMENT = 16
+_traits = attrgetter("shape", "dtype", "__class__", "device")
+
+
+@functools.cache
+def parameter_names(cls: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(cls.forward).parameters)[1:]
+
+
+class Form:
+    """What calls of one kind have in common. They share one object, which is quick to look up."""
+
+    def __init__(self, spec: Spec, *traits: tuple[torch.Size, torch.dtype, type, torch.device]) -> None:
+        self.spec, self.layout = spec, tuple(each[:2] for each in traits)
+        dtypes = [dtype for _, dtype in self.layout]
+        if not any(dtype.is_floating_point for dtype in dtypes):
+            raise Uncompilable("it takes no floating-point tensor")
+        self.dtype, self.device = next(dtype for dtype in dtypes if dtype.is_floating_point), traits[0][3]
+        for shape, _, cls, device in traits:
+            if cls not in PLAIN_TENSORS:
+                raise Uncompilable(f"it is given a {cls.__name__}")
+            if device != self.device or 0 in shape:
+                raise Uncompilable("one of its inputs is empty or on another device")
+        # With a vector per sample, as in a time embedding, reading the weights is all the work.
+        self.is_light = all(len(shape) <= 2 for shape, _ in self.layout)
+        self.has_bool_mask = torch.bool in dtypes
+        self.guards: Any = None
+        """On the tensors of the latest call that was looked up."""
+
+
+_form = functools.lru_cache(maxsize=1024)(Form)
+
+
+class _Outline(NamedTuple):
+    """What the types of a call's arguments tell. Positions count the keyword arguments after the others."""
+
+    options_at: int | None
+    is_tensor: tuple[bool, ...]
+    spec: Spec | None
+    """Known if there is nothing but tensors, None and the options, as in most calls. The tensors must be distinct."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _outline(cls: type, kinds: tuple[type, ...], keywords: tuple[str, ...]) -> _Outline:
+    count = len(kinds) - len(keywords)
+    positions = {name: at for at, name in (*enumerate(parameter_names(cls)[:count]), *enumerate(keywords, count))}
+    options_at = positions.get(_OPTIONS)
+    if options_at is not None and not issubclass(kinds[options_at], dict):
+        options_at = None
+    is_tensor = tuple(kind is torch.Tensor for kind in kinds)
+    if any(kind not in (torch.Tensor, NoneType) for at, kind in enumerate(kinds) if at != options_at):
+        return _Outline(options_at, is_tensor, None)
+    stand_ins = [torch.empty(0) if each else None for each in is_tensor]
+    return _Outline(options_at, is_tensor, _encode_call(stand_ins, keywords, options_at, []))
+
+
+def _encode_call(
+    arguments: list[Any], keywords: Collection[str], options_at: int | None, tensors: list[torch.Tensor]
+) -> Spec:
+    values = [OPTIONS_SLOT if at == options_at else value for at, value in enumerate(arguments)]
+    count = len(values) - len(keywords)
+    return encode((tuple(values[:count]), dict(zip(keywords, values[count:], strict=True))), tensors)
+
+
+class Call:
+    __slots__ = ("_carry", "device", "dtype", "form", "layout", "opaque_attention", "options", "spec", "tensors")
+
+    def __init__(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any], likely: Form | None = None) -> None:
+        """`likely` is the form of the same block's last call, which is quicker to confirm than to look up."""
+        arguments = [*args, *kwargs.values()]
+        options_at, is_tensor, spec = _outline(cls, tuple(map(type, arguments)), tuple(kwargs))
+        self.options: dict[str, Any] | None = None if options_at is None else arguments[options_at]
+        self.tensors: list[torch.Tensor] = list(compress(arguments, is_tensor))
+        self._carry: tuple[int, list[Any], list[int]] | None = None
+        if spec is None or len(set(map(id, self.tensors))) < len(self.tensors):
+            if (position := find_carry(arguments)) is not None:
+                slots, cursor = arguments[position : position + 2]
+                self._carry = position, slots, cursor
+                arguments[position : position + 2] = slots[cursor[0] : cursor[0] + WINDOW], [0]
+            self.tensors = []
+            spec = _encode_call(arguments, kwargs, options_at, self.tensors)
+        if (form := likely) is None or form.spec != spec or not form.guards.check(*self.tensors):
+            form = _form(spec, *map(_traits, self.tensors))
+            form.guards = tensor_guards(self.tensors)
+        self.form = form
+        self.spec, self.layout, self.dtype, self.device = form.spec, form.layout, form.dtype, form.device
+        self.opaque_attention = host.attention_is_special(self.options, form.has_bool_mask)
+
+    def arguments(self, tensors: Sequence[torch.Tensor], options: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The same call with other tensors."""
+        args, kwargs = decode(self.spec, tensors, options)
+        return args, kwargs
+
+    def outcome(self, returned: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """What an artifact would give, after eager has returned this for what `arguments` made."""
+        if self._carry is None:
+            return returned
+        window, cursor = [*args, *kwargs.values()][self._carry[0] :][:2]
+        return returned, window, cursor[0]
+
+    def settle(self, outcome: Any) -> Any:
+        """Store what the block carries to its next call, and give what it returns."""
+        if self._carry is None:
+            return outcome
+        (_, slots, cursor), (returned, window, advance) = self._carry, outcome
+        slots[cursor[0] : cursor[0] + len(window)] = window
+        cursor[0] += advance
+        return returned
+
+    def input_names(self, cls: type) -> list[str]:
+        """For each tensor, the parameter through which it came."""
+        names = ["input"] * len(self.tensors)
+        positional, keywords = self.spec[1][1:], self.spec[2][1:]
+        for name, spec in reversed([*zip(parameter_names(cls), positional, strict=False), *keywords]):
+            for index in _tensor_indices(spec):
+                names[index] = "input" if name in ("args", "kwargs") else name
+        return names
+
+
+def _tensor_indices(spec: Any) -> list[int]:
+    if not isinstance(spec, tuple):
+        return []
+    if len(spec) == 2 and spec[0] in ("tensor", "length") and isinstance(spec[1], int):
+        return [spec[1]]
+    return [index for part in spec for index in _tensor_indices(part)]
+
+
+def as_program_inputs(tensors: Sequence[torch.Tensor], weights: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Artifacts check nothing: a wrong stride would give a wrong result. `weights` must be contiguous."""
+    inputs = [*map(torch.Tensor.contiguous, tensors), *weights]
+    if inputs[0].is_cpu or not math.gcd(*map(torch.Tensor.data_ptr, inputs)) % _CUDA_ALIGNMENT:
+        return inputs
+    return [tensor.clone() if tensor.data_ptr() % _CUDA_ALIGNMENT else tensor for tensor in inputs]

@@ -1,0 +1,129 @@
+"""A block's weights, taken anew for each call as ComfyUI's own layers would take them."""
+
+from collections.abc import Callable, Sequence
+from operator import attrgetter, getitem
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...contract import Uncompilable
+from ...contract.values import PLAIN_TENSORS
+from .. import host
+from .capture import capture_weights, computes_as_plain
+
+Layout = tuple[torch.Size, torch.dtype]
+
+_FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
+_weight_patches, _bias_patches = attrgetter("weight_function"), attrgetter("bias_function")
+_layout_of = attrgetter("shape", "dtype")
+
+
+def tensor_guards(tensors: Sequence[torch.Tensor]) -> Any:
+    """Its `check` compares the types, devices, sizes and strides of many tensors in one call. It keeps none alive."""
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+
+
+class Weights:
+    """For calls in one dtype on one device. Filled by `Block`, in the order that the worker's skeleton expects."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype, self.device = dtype, device
+        self._tables: list[dict[str, Any]] = []
+        self._names: list[str] = []
+        self._layers: dict[nn.Module, dict[str, int]] = {}
+        """ComfyUI's layers, with the positions of their weight and bias."""
+        self._captured: list[tuple[int, nn.Module, str, list[Layout]]] = []
+        """Layers of other kinds, each with the position at which its weights are inserted among the stored ones."""
+        self.opaque_layers: list[nn.Module] = []
+        """Those that keep their weights to themselves, and that the artifact calls."""
+        self.layers_cast = False
+        """Whether the last layout has ComfyUI's layers casting and patching their weights outside the artifact."""
+        self._layout: tuple[Layout, ...] = ()
+        self._guards: Any = None
+        self._patched = self._is_direct = False
+
+    def add(self, module: nn.Module, table: dict[str, Any], name: str) -> None:
+        if name in ("weight", "bias") and hasattr(module, "weight_function"):
+            self._layers.setdefault(module, {})[name] = len(self._names)
+        self._tables.append(table)
+        self._names.append(name)
+
+    def add_captured(self, layer: nn.Module, kind: str) -> None:
+        """Raises Uncompilable unless it is an ordinary layer with an unusual way to its weights."""
+        # Patches come and go with offloading, and must not change what kind of layer this is.
+        with host.without_patches(layer):
+            weights = capture_weights(layer, kind, self.dtype, self.device, examines=True)
+        position = len(self._names) + sum(len(layouts) for *_, layouts in self._captured)
+        self._captured.append((position, layer, kind, list(map(_layout_of, weights))))
+
+    def resume(self) -> bool:
+        """Whether they can be taken in another run, whose layout is then worked out anew."""
+        self._guards = None
+        return not (self._captured or self.opaque_layers) and all(map(torch.is_tensor, self._stored()))
+
+    def layout(self) -> tuple[Layout, ...]:
+        """What `take` would give now, without moving or patching anything. The same object while nothing changes."""
+        stored = self._stored()
+        patched = any(map(_weight_patches, self._layers)) or any(map(_bias_patches, self._layers))
+        if self._guards is None or patched != self._patched or not self._guards.check(*stored):
+            self._work_out_layout(stored, patched)
+        return self._layout
+
+    def take(self, after_use: list[Callable[[], None]]) -> list[torch.Tensor]:
+        """Contiguous tensors of the last layout. The caller runs `after_use` when done with them, even on an error."""
+        tensors = self._stored()
+        if self._is_direct:
+            return tensors
+        dtype, device = self.dtype, self.device
+        for layer, places in self._layers.items() if self.layers_cast else ():
+            borrowed, give_back = host.borrow_weights(layer, dtype, device)
+            if give_back is not None:
+                after_use.append(give_back)
+            for name, position in places.items():
+                tensors[position] = borrowed[name == "bias"]
+        for position, layer, kind, _ in self._captured:
+            tensors[position:position] = capture_weights(layer, kind, dtype, device)
+        if tuple(map(_layout_of, tensors)) != self._layout:
+            raise Uncompilable("a patch changes the shape or type of a weight")
+        return [_plain_on(device, tensor) for tensor in tensors]
+
+    def page_in(self) -> None:
+        """Dynamic VRAM hands out a LoRA's exact result once, and from then on its copy rounded to the stored type."""
+        for layer in filter(host.is_paged, self._layers):
+            if (give_back := host.borrow_weights(layer, self.dtype, self.device)[1]) is not None:
+                give_back()
+
+    def _stored(self) -> list[Any]:
+        return list(map(getitem, self._tables, self._names))
+
+    def _work_out_layout(self, stored: list[torch.Tensor], patched: bool) -> None:
+        for tensor in stored:
+            if type(tensor) not in PLAIN_TENSORS and not _only_carries_notes(tensor):
+                raise Uncompilable(f"its weights are of the unknown type {type(tensor).__name__}")
+        self.layers_cast = (
+            patched
+            or any(map(host.is_paged, self._layers))
+            or any(tensor.device != self.device for tensor in stored)
+            or (any(tensor.dtype in _FP8 for tensor in stored) and not host.compiles_fp8(self.device))
+        )
+        cast = {position for places in self._layers.values() for position in places.values() if self.layers_cast}
+        layout = [(tensor.shape, self.dtype if at in cast else tensor.dtype) for at, tensor in enumerate(stored)]
+        for position, *_, layouts in self._captured:
+            layout[position:position] = layouts
+        self._layout, self._patched = tuple(layout), patched
+        are_ready = all(type(tensor) in PLAIN_TENSORS and tensor.is_contiguous() for tensor in stored)
+        self._is_direct = are_ready and not (self.layers_cast or self._captured)
+        self._guards = tensor_guards(stored)
+
+
+def _only_carries_notes(tensor: torch.Tensor) -> bool:
+    """A loader for a packed format may leave its tensor type on the small weights that it does not pack."""
+    return tensor.is_floating_point() and computes_as_plain(type(tensor)) and tensor.shape == tensor.size()
+
+
+def _plain_on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    if type(tensor) not in PLAIN_TENSORS:
+        tensor = tensor.as_subclass(torch.Tensor)
+    return (tensor if tensor.device == device else tensor.to(device)).contiguous()

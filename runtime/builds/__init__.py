@@ -1,0 +1,1 @@
+"""Which build runs when, and what came of it?"""

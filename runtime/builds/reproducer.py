@@ -1,0 +1,182 @@
+"""The folder that a failure leaves behind: enough to replay it, and nothing private."""
+
+import importlib.metadata
+import json
+import os
+import platform
+import re
+import shutil
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ... import __version__
+from ...contract import messages
+from ..failure import Failure
+from ..json_errors import describe_json_error
+from .worker_process import PACK_ROOT, Answer
+
+REPRODUCER_FORMAT = 1
+RECORD = "reproducer.json"
+VERSIONS = "versions.json"
+_KEPT = 50
+_PACKAGES = ("torch", "triton", "triton-windows", "iree-base-compiler", "iree-base-runtime", "torch-tensorrt")
+_FORM = {
+    "failure": {"kind": str, "stage": str},
+    "task": {
+        "request": {
+            "region": str,
+            "device": str,
+            "skeleton": {"class": [str], "attributes": dict, "tensors": [list], "children": [list]},
+            "call": object,
+            "inputs": [list],
+            "weights": [list],
+            "options": dict,
+            "opaque_attention": bool,
+        },
+        "dynamic": [[int]],
+        "backend": str,
+        "recipe": str,
+        "flags": [str],
+        "target": str | None,
+        "cut": list | None,
+    },
+    "needs_comfyui": bool,
+    "arguments": dict,
+    "limits": {"timeout_s": int | float, "stall_s": int | float, "memory_bytes": int, "memory_is_automatic": bool},
+}
+
+
+def versions() -> dict[str, str]:
+    found = {"kiln": __version__, "python": platform.python_version(), "system": platform.system()}
+    for package in _PACKAGES:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+def scrubbed(text: str, places: Mapping[str, object]) -> str:
+    """`text` with each of these folders, and the user's own, replaced by its name in angle brackets."""
+    known = {"kiln": PACK_ROOT, "python": sys.prefix, "base-python": sys.base_prefix, "home": os.path.expanduser("~")}
+    spellings = {
+        spelling: name
+        for name, place in {**known, **places}.items()
+        if place and Path(str(place)).name
+        for path in (str(place), os.path.realpath(str(place)))
+        for spelling in (
+            path,
+            path.replace("\\", "/"),
+            json.dumps(path)[1:-1],
+            json.dumps(path, ensure_ascii=False)[1:-1],
+        )
+    }
+    for spelling in sorted(spellings, key=len, reverse=True):
+        text = re.sub(re.escape(spelling) + r"(?![\w-])", f"<{spellings[spelling]}>", text, flags=re.IGNORECASE)
+    return text
+
+
+def write_reproducer(
+    parent: Path,
+    failure: Failure,
+    task: messages.BuildTask,
+    setup: messages.Setup,
+    facts: Mapping[str, Any],
+    answer: Answer | None,
+    places: Mapping[str, object],
+) -> Path | None:
+    """`facts` holds `limits`, `hardware` and the version of `comfyui`. None if the disk takes no more."""
+    name = re.sub(r"\W", "", failure.region, flags=re.ASCII)[:24]
+    folder = parent / f"{time.strftime('%Y%m%d-%H%M%S')}-{name}-{os.urandom(2).hex()}"
+    record = {
+        "format": REPRODUCER_FORMAT,
+        "failure": asdict(failure),
+        "task": task,
+        "needs_comfyui": setup["comfyui"] is not None,
+        "arguments": setup["arguments"],
+        "limits": facts["limits"],
+    }
+    texts = {
+        RECORD: json.dumps(record, indent=1),
+        VERSIONS: json.dumps({**versions(), "comfyui": facts["comfyui"], **facts["hardware"]}, indent=1),
+        "commands.txt": _commands(task, folder.name, answer.log if answer else ""),
+        "log.txt": answer.log if answer else failure.cause,
+        "stacks.txt": answer.stacks if answer else "",
+    }
+    if answer is not None:
+        texts.update(graph_files(answer))
+    try:
+        folder.mkdir(parents=True)
+        for file_name, text in texts.items():
+            private = {"comfyui": setup["comfyui"], "scratch": answer and answer.folder.parent, **places}
+            (folder / file_name).write_text(scrubbed(text, private), encoding="utf-8", errors="replace")
+        for old in sorted(path.parent for path in parent.glob(f"*/{RECORD}"))[:-_KEPT]:
+            shutil.rmtree(old, ignore_errors=True)
+    except OSError:
+        shutil.rmtree(folder, ignore_errors=True)
+        return None
+    return folder
+
+
+def graph_files(answer: Answer) -> dict[str, str]:
+    """The exported graph, and the compiler's own input where the backend wrote one."""
+    texts = {}
+    for path in (answer.folder / messages.GRAPH, *(answer.folder / messages.ARTIFACT).glob("*.mlir")):
+        with suppress(OSError):
+            texts[path.name] = path.read_text(encoding="utf-8", errors="replace")
+    return texts
+
+
+def compiler_commands(log: str) -> list[str]:
+    """The command lines that a backend printed."""
+    return [line for line in log.splitlines() if " -o " in line]
+
+
+def _commands(task: messages.BuildTask, name: str, log: str) -> str:
+    lines = [
+        f"# Backend {task['backend']}, recipe {task['recipe']}, flags {json.dumps(task['flags'])}",
+        f"kiln repro {name}",
+        f"kiln bisect {name}",
+        *compiler_commands(log),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def read_reproducer(path: Path) -> dict[str, Any]:
+    """`path` is a reproducer's record. Raises ValueError with the reason if it cannot be replayed."""
+    try:
+        record = messages.read(path)
+    except OSError as error:
+        raise ValueError(
+            f"{path.parent} is not a reproducer: {path.name} cannot be read ({error.strerror})."
+        ) from error
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{path} is damaged: {describe_json_error(error)}") from error
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: {error}.") from error
+    if not isinstance(record, dict) or "format" not in record:
+        raise ValueError(f"{path} is not the {RECORD} of a reproducer.")
+    if record["format"] != REPRODUCER_FORMAT:
+        raise ValueError(f"{path} has format {record['format']!r}, and this Kiln reads {REPRODUCER_FORMAT}.")
+    if flaw := next(_flaws(record, _FORM, ""), None):
+        raise ValueError(f"{path} is damaged: {flaw}.")
+    for name in ("timeout_s", "stall_s"):
+        if not record["limits"][name] > 0:
+            raise ValueError(f'{path} is damaged: "limits.{name}" must be more than 0.')
+    return record
+
+
+def _flaws(value: Any, form: Any, name: str) -> Iterator[str]:
+    """A dictionary as `form` names the fields, a list gives the form of each item, and anything else is a type."""
+    if not isinstance(value, type(form) if isinstance(form, (dict, list)) else form):
+        yield f'"{name}" cannot be {json.dumps(value)[:60]}'
+    elif isinstance(form, dict):
+        for field, inner in form.items():
+            path = f"{name}.{field}".lstrip(".")
+            yield from _flaws(value[field], inner, path) if field in value else [f'"{path}" is missing']
+    elif isinstance(form, list):
+        for index, item in enumerate(value):
+            yield from _flaws(item, form[0], f"{name}[{index}]")

@@ -1,0 +1,140 @@
+"""The server's end of a worker. It stays warm between tasks, since importing torch takes longer than most builds."""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...contract import messages
+from ...store import Scratch
+from ...watchdog import Child, Limits, Outcome, Usage, available_memory
+
+PACK_ROOT = Path(__file__).resolve().parents[2]
+INTERMEDIATES_VARIABLE = "KILN_INTERMEDIATES"
+"""Names a folder in which compilers keep their headers and object files from one worker to the next."""
+BEFORE_COMPILER = ("start", "export")
+"""The stages in which no backend has had a say yet."""
+_KINDS = {"error": "compiler", "done": "crash"}
+_LONGEST_LINE = 300
+_FREE_MEMORY_SHARE = 0.8
+
+
+def automatic_memory_cap() -> int:
+    return int(available_memory() * _FREE_MEMORY_SHARE)
+
+
+@dataclass
+class Answer:
+    """How a task ended. `folder` lasts until the worker's next task."""
+
+    folder: Path
+    stage: str
+    record: dict[str, Any] = field(default_factory=dict)
+    kind: str | None = None
+    """The kind of failure, or "cancelled". None after a success."""
+    cause: str = ""
+    log: str = ""
+    stacks: str = ""
+
+
+class WorkerProcess:
+    def __init__(
+        self, setup: messages.Setup, temp: Path, *, low_priority: bool = False, backend_cache: Path | None = None
+    ) -> None:
+        """Raises OSError if `temp` takes no files."""
+        self.setup, self.low_priority = setup, low_priority
+        self._scratch = Scratch(temp)
+        folder = self._scratch.path
+        self._tasks = 0
+        self.idle_bytes = 0
+        """The memory that it held when its last task ended."""
+        command = [sys.executable, *(["-s"] if sys.flags.no_user_site else []), str(PACK_ROOT / "__main__.py")]
+        command += ["--worker", str(folder)]
+        try:
+            (folder / "tmp").mkdir()
+            messages.write(folder / messages.SETUP, setup)
+        except OSError:
+            self._scratch.remove()
+            raise
+        intermediates = Path(os.environ.get(INTERMEDIATES_VARIABLE) or folder).absolute()
+        environment = {
+            **os.environ,
+            **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(folder / "tmp")),
+            "TORCHINDUCTOR_CACHE_DIR": str(intermediates / "i"),
+            "TRITON_CACHE_DIR": str(intermediates / "t"),
+            "PYTHONUNBUFFERED": "1",
+            "PYTHONIOENCODING": "utf-8:backslashreplace",
+            **({"KILN_BACKEND_CACHE": str(backend_cache)} if backend_cache else {}),
+        }
+        self._child = Child(command, log_path=folder / "log.txt", env=environment, low_priority=low_priority)
+
+    def __enter__(self) -> "WorkerProcess":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def pid(self) -> int | None:
+        return self._child.pid
+
+    @property
+    def alive(self) -> bool:
+        return self._child.alive
+
+    def run(
+        self,
+        task: Mapping[str, Any],
+        limits: Limits,
+        *,
+        artifact: Path | None = None,
+        cancelled: Callable[[], bool] | None = None,
+        on_progress: Callable[[str, Usage], object] | None = None,
+    ) -> Answer:
+        """Block until the task ends. `artifact` is copied in for it. Raises OSError if it cannot be handed over."""
+        shutil.rmtree(self._scratch.path / str(self._tasks - 1), ignore_errors=True)
+        folder = self._scratch.path / str(self._tasks)
+        self._tasks += 1
+        folder.mkdir()
+        if artifact is not None:
+            shutil.copytree(artifact, folder / messages.ARTIFACT)
+        messages.write(folder / messages.TASK, task)
+
+        outcome = self._child.watch(
+            limits,
+            until=(folder / messages.RESULT).exists,
+            cancelled=cancelled,
+            on_usage=lambda usage: on_progress and on_progress(_stage(folder), usage),
+        )
+        self._child.kill_descendants()
+        self.idle_bytes = outcome.usage.memory_bytes
+        answer = Answer(folder, _stage(folder), log=self._child.log_text(), stacks=outcome.stacks)
+        if outcome.kind != "done" or not (folder / messages.RESULT).exists():
+            answer.kind, answer.cause = _explain(outcome, answer)
+        elif "failure" in (record := messages.read(folder / messages.RESULT)):
+            answer.kind, answer.cause = record["failure"]["kind"], record["failure"]["detail"]
+        else:
+            answer.record = record
+        return answer
+
+    def close(self) -> None:
+        self._child.close()
+        self._scratch.remove()
+
+
+def _stage(folder: Path) -> str:
+    try:
+        return (folder / messages.STAGES).read_text(encoding="utf-8", errors="replace").splitlines()[-1]
+    except (OSError, IndexError):
+        return "start"
+
+
+def _explain(outcome: Outcome, answer: Answer) -> tuple[str, str]:
+    if outcome.kind not in _KINDS:
+        return outcome.kind, outcome.detail
+    # The worker ended by itself, and its last line is most likely an exception.
+    last_line = "".join(filter(str.isprintable, answer.log.strip().rpartition("\n")[2]))[:_LONGEST_LINE]
+    return "unavailable" if answer.stage == "start" else _KINDS[outcome.kind], f"{outcome.detail} {last_line}".strip()

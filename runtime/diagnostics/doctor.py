@@ -1,0 +1,97 @@
+"""Builds and runs a tiny graph with each backend, in a worker as any other build."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ... import backends
+from ...contract.messages import BuildTask, Request
+from ...contract.values import encode
+from ...watchdog import Limits
+from ..artifacts.cache import GB
+from ..builds.worker_process import WorkerProcess, automatic_memory_cap
+from ..options import DEFAULT_TIMEOUT_S
+from ..planning.ladder import ladder
+from ..settings import Settings
+
+_WIDTH = 64
+
+
+@dataclass(frozen=True)
+class Finding:
+    backend: str
+    state: str
+    """One of works, unsupported, missing and failed."""
+    detail: str
+    fixes: tuple[str, ...] = ()
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def examine(settings: Settings, temp: Path, device: torch.device, name: str) -> Finding:
+    """Never raises: a broken installation is what the doctor is there to find."""
+    try:
+        return _examine(settings, temp, device, name)
+    except Exception as error:
+        return Finding(name, "failed", f"{type(error).__name__}: {error}")
+
+
+def _examine(settings: Settings, temp: Path, device: torch.device, name: str) -> Finding:
+    backend = backends.backend(name)
+    try:
+        recipes = ladder(settings, name, device)
+    except backends.UnsupportedError as error:
+        return Finding(name, "unsupported", str(error))
+    lacks = {recipe: backend.probe(device, recipe.name) for recipe in recipes}
+    recipe = next((recipe for recipe in recipes if not lacks[recipe]), None)
+    missing = list(dict.fromkeys(lack for found in lacks.values() for lack in found))
+    fixes = tuple(f"{lack.what}: {lack.fix}" for lack in missing)
+    if recipe is None:
+        return Finding(name, "missing", f"it needs {', '.join(lack.what for lack in lacks[recipes[0]])}", fixes)
+
+    task: BuildTask = {
+        "request": _tiny_request(device),
+        "dynamic": [[]],
+        "backend": name,
+        "recipe": recipe.name,
+        "flags": list(recipe.flags),
+        "target": settings.target,
+        "cut": None,
+    }
+    try:
+        with WorkerProcess({"comfyui": None, "arguments": {}}, temp) as worker:
+            answer = worker.run(task, _owner_limits(settings))
+    except OSError as error:
+        return Finding(name, "failed", f"no files could be written in {temp}: {error.strerror or error}")
+    if problem := answer.cause or answer.record.get("declined"):
+        return Finding(name, "failed", f"{answer.kind or 'compiler'} at the stage {answer.stage}: {problem}", fixes)
+    done = f"built a test graph for {settings.target}" if settings.target else "built and ran a test graph"
+    return Finding(name, "works", f"{done} with the recipe {recipe.name}", tuple(f"optional, {fix}" for fix in fixes))
+
+
+def _owner_limits(settings: Settings) -> Limits:
+    memory_bytes = int(settings.memory_gb * GB) if settings.memory_gb else automatic_memory_cap()
+    return Limits(settings.timeout_s or DEFAULT_TIMEOUT_S, memory_bytes, settings.stall_s)
+
+
+def _tiny_request(device: torch.device) -> Request:
+    """A linear layer and an activation, so that both a library call and a generated kernel are needed."""
+
+    def module(name: str, attributes: dict[str, object], **tables: list[object]) -> dict[str, object]:
+        specs = {key: encode(value) for key, value in attributes.items()}
+        return {"class": ("torch.nn", name), "attributes": specs, "tensors": [], "children": [], **tables}
+
+    linear = module("Linear", {}, tensors=[("_parameters", "weight", True), ("_parameters", "bias", True)])
+    return {
+        "region": "Test",
+        "device": str(device),
+        "skeleton": module("Sequential", {}, children=[("0", linear), ("1", module("SiLU", {"inplace": False}))]),
+        "call": encode(((torch.empty(0),), {}), []),
+        "inputs": [([2, _WIDTH, _WIDTH], "float32")],
+        "weights": [([_WIDTH, _WIDTH], "float32"), ([_WIDTH], "float32")],
+        "options": {},
+        "opaque_attention": False,
+    }

@@ -1,0 +1,43 @@
+"""Runs the doctor for a server: on a thread of its own, and one run at a time."""
+
+import threading
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ... import backends
+from ..builds.reproducer import versions
+from ..settings import Settings
+from .doctor import Finding, examine
+
+
+class DoctorRun:
+    def __init__(self) -> None:
+        self._running = threading.Lock()
+        self._findings: list[Finding] = []
+
+    def start(self, settings: Settings, temp: Path, device: torch.device) -> bool:
+        """False if a run is under way."""
+        if not self._running.acquire(blocking=False):
+            return False
+        self._findings = []
+        threading.Thread(target=self._run, args=(settings, temp, device), name="kiln-doctor", daemon=True).start()
+        return True
+
+    def status(self) -> dict[str, Any]:
+        """The findings so far, or those of the last run."""
+        # Read first, so that a run never looks finished without its last finding.
+        is_running = self._running.locked()
+        return {"running": is_running, "versions": versions(), "backends": list(map(asdict, self._findings))}
+
+    def _run(self, settings: Settings, temp: Path, device: torch.device) -> None:
+        try:
+            for name in backends.NAMES:
+                self._findings.append(examine(settings, temp, device, name))
+        finally:
+            self._running.release()
+
+
+doctor_run = DoctorRun()

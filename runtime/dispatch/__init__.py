@@ -1,0 +1,1 @@
+"""Run this call, check it, count it."""

@@ -1,0 +1,58 @@
+"""What a workflow asks for through the nodes' widgets, and what is left of it under the owner's limits."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .settings import DEFAULT, Settings
+
+AUTO = "auto"
+MODES = ("background", "wait")
+ON_FAILURE = ("fallback", "error")
+PRECISIONS = ("model", "bf16", "fp16", "int8")
+EFFORTS = ("normal", "high")
+SHAPES = (AUTO, "static", "dynamic")
+DEFAULT_TIMEOUT_S = 600
+LEAST_MEMORY_GB = 0.1
+
+
+@dataclass(frozen=True)
+class Options:
+    timeout_s: float = DEFAULT_TIMEOUT_S
+    memory_gb: float = 0.0
+    """0 takes the cap from free memory."""
+    precision: str = PRECISIONS[0]
+    shapes: str = SHAPES[0]
+    effort: str = EFFORTS[0]
+
+    def __post_init__(self) -> None:
+        if not (self.memory_gb == 0 or self.memory_gb >= LEAST_MEMORY_GB):
+            raise ValueError(f"memory_gb is {self.memory_gb}. Use {LEAST_MEMORY_GB} or more, or 0 for automatic.")
+
+
+@dataclass(frozen=True)
+class NodeOptions:
+    backend: str = AUTO
+    mode: str = MODES[0]
+    on_failure: str = ON_FAILURE[0]
+    options: Options | None = None
+    node_id: str | None = field(default=None, compare=False)
+
+    @property
+    def waits(self) -> bool:
+        return self.mode == "wait"
+
+    @property
+    def lowers_precision(self) -> bool:
+        return self.options is not None and self.options.precision != PRECISIONS[0]
+
+    def in_force(self, settings: Settings) -> dict[str, tuple[Any, str]]:
+        """Each widget's effective value and where it came from."""
+        values = {name: (getattr(self, name), "the node") for name in ("backend", "mode", "on_failure")}
+        origin = "KilnOptions" if self.options else DEFAULT
+        values.update({name: (value, origin) for name, value in vars(self.options or Options()).items()})
+        for name in ("timeout_s", "memory_gb"):
+            limit, asked = getattr(settings, name), values[name][0]
+            if limit is not None and (self.options is None or not 0 < asked <= limit):
+                overruled = f", which limits the {asked:g} of KilnOptions" if self.options and asked else ""
+                values[name] = (limit, settings.origins[name] + overruled)
+        return values

@@ -1,0 +1,62 @@
+"""Works out, once for each sampler run, what each backend can do on a device."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+
+from ... import backends
+from ..artifacts.cache import GB
+from ..artifacts.history import Circumstances
+from ..builds.worker_process import automatic_memory_cap
+from ..failure import Failure
+from ..options import AUTO, NodeOptions
+from ..settings import Settings
+from .candidate import BackendConfig
+from .ladder import ladder
+
+if TYPE_CHECKING:
+    from ..engine import Engine
+
+_EVERY_REGION = "The model"
+
+
+def make_offers(engine: "Engine", choices: NodeOptions, device: torch.device) -> list[BackendConfig]:
+    """The likeliest winner first."""
+    names = backends.LIKELIEST_FIRST if choices.backend == AUTO else (choices.backend,)
+    return [_offer(engine.settings, choices, name, device) for name in names]
+
+
+def _offer(settings: Settings, choices: NodeOptions, name: str, device: torch.device) -> BackendConfig:
+    backend = backends.backend(name)
+    in_force = choices.in_force(settings)
+    memory_gb = in_force["memory_gb"][0]
+    circumstances = Circumstances(
+        timeout_s=in_force["timeout_s"][0],
+        stall_s=settings.stall_s,
+        memory_bytes=int(memory_gb * GB or automatic_memory_cap()),
+        memory_is_automatic=not memory_gb,
+        toolchain=backend.toolchain(device),
+    )
+    try:
+        recipes = ladder(settings, name, device)
+        tuning = [flag for recipe in recipes for flag in recipe.tuning if in_force["effort"][0] == "high"]
+        if tuning:
+            # The owner's flags come last, and so they count.
+            recipes = [replace(recipe, flags=recipe.tuning + recipe.flags) for recipe in recipes]
+        flags = " ".join([*tuning, *settings.flags.get(name, ())])
+        parts = {**backend.key_parts(device, settings.target), "flags": flags, "precision": in_force["precision"][0]}
+    except backends.UnsupportedError as error:
+        failure = Failure("unavailable", name, _EVERY_REGION, "probe", str(error), "Choose auto as the backend.")
+        return BackendConfig(name, device, [], {}, circumstances, unavailable=failure)
+    if name in settings.recipe:
+        parts["recipe"] = settings.recipe[name]
+
+    usable = [recipe for recipe in recipes if not backend.probe(device, recipe.name)]
+    offer = BackendConfig(name, device, usable, parts, circumstances, calls_back=recipes[0].calls_back)
+    if usable:
+        return offer
+    missing = backend.probe(device, recipes[0].name)
+    cause = f"this machine lacks {' and '.join(lack.what for lack in missing)}"
+    advice = f"To install: {'; '.join(lack.fix for lack in missing)}"
+    return replace(offer, unavailable=Failure("unavailable", name, _EVERY_REGION, "probe", cause, advice))

@@ -1,0 +1,127 @@
+"""The store's key for a region call, the choice of which sizes may vary, and words for what changed."""
+
+import json
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from ...contract import FORMAT, digest
+from ...contract.messages import Request
+from ...contract.values import RULER, dtype_name
+from ...store import Key
+
+SIZES = "sizes"
+Pattern = list[list[int | None]]
+"""The inputs' shapes, with None for a size that may vary."""
+
+_IMAGE_RANKS = (4, 5)
+_TEXT_INPUTS = ("context", "txt", "encoder_hidden_states", "cap_feats")
+_DIGESTED = ("configuration", "arguments", "weights")
+
+
+def family_parts(request: Request) -> dict[str, str]:
+    """All but the backend and the sizes. The guards check the block's source, since finding it takes a trace."""
+    return {
+        "format": str(FORMAT),
+        "torch": str(torch.__version__),
+        "device number": str(torch.device(request["device"]).index or 0),
+        "region": request["region"],
+        "configuration": digest(request["skeleton"]),
+        "arguments": digest([request["call"], [len(shape) for shape, _ in request["inputs"]]]),
+        "input types": _types(request["inputs"]),
+        "weights": digest(request["weights"]),
+        "weight types": " ".join(sorted({dtype for _, dtype in request["weights"]})),
+        "attention": "the user's own" if request["opaque_attention"] else "standard",
+    }
+
+
+def _types(layouts: Iterable[tuple[list[int], str]]) -> str:
+    return " ".join(dtype for _, dtype in layouts)
+
+
+def with_sizes(parts: dict[str, str], pattern: Sequence[Sequence[int | None]]) -> Key:
+    return Key({**parts, SIZES: json.dumps(pattern, separators=(",", ":"))})
+
+
+def pattern_of(key: Key) -> Pattern:
+    pattern: Pattern = json.loads(key.parts[SIZES])
+    return pattern
+
+
+def is_sibling(key: Key, parts: dict[str, str]) -> bool:
+    """Whether the key has these parts, whatever its sizes."""
+    return len(key.parts) == len(parts) + 1 and parts.items() <= key.parts.items()
+
+
+def admits(pattern: Pattern, shapes: list[list[int]]) -> bool:
+    return all(
+        size > 1 if fixed is None else size == fixed
+        for wanted, shape in zip(pattern, shapes, strict=True)
+        for fixed, size in zip(wanted, shape, strict=True)
+    )
+
+
+def dynamic_dimensions(pattern: Pattern) -> list[list[int]]:
+    return [[dimension for dimension, size in enumerate(shape) if size is None] for shape in pattern]
+
+
+def choose_pattern(mode: str, request: Request, earlier: Sequence[Pattern]) -> Pattern:
+    """`earlier` are the patterns that this region was built for. Export fixes again whatever the weights dictate."""
+    varying: list[set[int]] = []
+    for index, (shape, _) in enumerate(request["inputs"]):
+        if mode == "dynamic":
+            varying.append(set(range(len(shape) if len(shape) <= max(_IMAGE_RANKS) else 3)))
+            continue
+        changed = {at for pattern in earlier for at, size in enumerate(pattern[index]) if size != shape[at]}
+        # Who changes the width will change the height.
+        if len(shape) in _IMAGE_RANKS and max(changed, default=0) >= 2:
+            changed.update(range(2, len(shape)))
+        varying.append(changed if mode == "auto" else set())
+    rulers = [index for index, (_, dtype) in enumerate(request["inputs"]) if dtype == dtype_name(RULER)]
+    if any(varying[index] for index in rulers):
+        for index in rulers:
+            varying[index].add(0)
+    # Compilers specialise a size of 1 whatever they are told.
+    return [
+        [None if at in dimensions and size > 1 else size for at, size in enumerate(shape)]
+        for (shape, _), dimensions in zip(request["inputs"], varying, strict=True)
+    ]
+
+
+def explain_rebuild(key: Key, request: Request, names: list[str], others: Iterable[Key]) -> str:
+    """How this call differs from the most similar one that was built, as in "text length 77 → 154"."""
+    same_block = [
+        other
+        for other in others
+        if all(other.parts.get(part) == key.parts[part] for part in ("configuration", "backend")) and other != key
+    ]
+    explanations = [_changes(key, other, request, names) for other in same_block]
+    fewest = sorted((changes for changes in explanations if changes), key=len)[:1]
+    return ", ".join(*fewest) if fewest else ""
+
+
+def _changes(key: Key, other: Key, request: Request, names: list[str]) -> list[str]:
+    differences = key.differences(other)
+    changes = [
+        f"its {part} changed" if part in _DIGESTED else f"{part} {old or 'none'} → {new or 'none'}"
+        for part, (old, new) in differences.items()
+        if part != SIZES
+    ]
+    if SIZES in differences and "arguments" not in differences:
+        for name, before, (shape, dtype) in zip(names, pattern_of(other), request["inputs"], strict=True):
+            changes += [
+                f"{_size_name(name, at, len(shape))} {old} → {new}"
+                for at, (old, new) in enumerate(zip(before, shape, strict=True))
+                if old not in (None, new) and dtype != dtype_name(RULER)
+            ]
+    return list(dict.fromkeys(changes))
+
+
+def _size_name(parameter: str, dimension: int, rank: int) -> str:
+    if dimension == 0:
+        return "batch"
+    if rank == 3 and dimension == 1:
+        return "text length" if parameter in _TEXT_INPUTS else "tokens"
+    if rank in _IMAGE_RANKS and dimension >= 2:
+        return ("frames", "height", "width")[dimension - rank]
+    return f"size {dimension} of {parameter}"
