@@ -14,6 +14,7 @@ from ..engine import engine
 from ..options import NodeOptions
 
 _KEY = "kiln"
+_CORE_COMPILE = "torch.compile"
 _runs: ContextVar[dict[Any, Run] | None] = ContextVar("kiln_runs", default=None)
 """By diffusion model, since a guider may sample with several."""
 
@@ -84,7 +85,7 @@ class _Sampling:
             return executor(x, t, c_concat, c_crossattn, residuals, dict(options), **kwargs)
 
         aside = None
-        if host.CORE_COMPILE in options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {}):
+        if _CORE_COMPILE in options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {}):
             aside = "TorchCompileModel compiles this model, so Kiln stands aside"
         # That node may have put its compiled module in the model's place already.
         model = next(iter(runs)) if aside else executor.class_obj.diffusion_model

@@ -1,0 +1,72 @@
+"""ComfyUI's layers: what it notes on them, and how they come by their weights."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import comfy.ops
+import torch
+
+LOADER_ATTRIBUTES = frozenset(
+    {
+        "comfy_cast_weights",
+        "prev_comfy_cast_weights",
+        "comfy_force_cast_weights",
+        "comfy_patched_weights",
+        "comfy_need_lazy_init_bias",
+        "weight_function",
+        "bias_function",
+        "seed_key",
+        "_prefetch",
+        "_v",
+    }
+)
+"""What ComfyUI notes on a layer about where its weights are and how they are patched."""
+_LOADER_PREFIXES = ("_v_", "_pin", "_comfy_graph")
+_LOADER_SUFFIXES = ("_lowvram_function", "_comfy_model_dtype")
+
+
+def is_loader_attribute(name: str) -> bool:
+    return name in LOADER_ATTRIBUTES or name.startswith(_LOADER_PREFIXES) or name.endswith(_LOADER_SUFFIXES)
+
+
+def plain_layer_class(name: str) -> type:
+    found: type = getattr(comfy.ops.disable_weight_init, name)
+    return found
+
+
+def is_paged(layer: torch.nn.Module) -> bool:
+    """Whether dynamic VRAM brings this layer's weights in for each call."""
+    return "_v" in vars(layer)
+
+
+@contextlib.contextmanager
+def without_patches(layer: torch.nn.Module) -> Iterator[None]:
+    """Hide the functions that ComfyUI applies to this layer's weights at each call."""
+    own = vars(layer)
+    patches = {name: own[name] for name in ("weight_function", "bias_function") if own.get(name)}
+    own.update({name: [] for name in patches})
+    try:
+        yield
+    finally:
+        own.update(patches)
+
+
+def borrow_weights(
+    layer: torch.nn.Module, dtype: torch.dtype, device: torch.device
+) -> tuple[list[torch.Tensor | None], Callable[[], None] | None]:
+    """Weight and bias as the layer itself would take them, and what to call once they have been used."""
+    weight, bias, ticket = comfy.ops.cast_bias_weight(
+        layer, dtype=dtype, device=device, bias_dtype=dtype, offloadable=True
+    )
+
+    def give_back() -> None:
+        comfy.ops.uncast_bias_weight(layer, weight, bias, ticket)
+
+    stream = ticket[0] if isinstance(ticket, tuple) else ticket
+    if stream is None:
+        # Paged weights stay pinned until they are given back.
+        return [weight, bias], give_back
+    # The next layer's weights may arrive in the same buffer.
+    copies = [None if tensor is None else tensor.clone() for tensor in (weight, bias)]
+    give_back()
+    return copies, None
