@@ -47,25 +47,18 @@ def test_a_child_that_prints_garbage(start, limits):
 
 
 @pytest.mark.parametrize(
-    "data",
+    ("data", "text"),
     [
-        f"Größe: {MESSAGE}\r\n".encode("cp1252"),
-        f"エラー {MESSAGE}\r\n".encode("shift_jis"),
-        f"{MESSAGE}\r\n".encode("utf-16"),
-        f"{MESSAGE}\r\n".encode("utf-16-be"),
-        b"odd\n" + MESSAGE.encode("utf-16-le") + b"!",
-        b"\x1b[1;31merror:\x1b[0m bad op\n",
+        ("Ошибка: bad op\n".encode("utf-8-sig"), "Ошибка: bad op\n"),
+        ("Größe: bad op\n".encode("cp1252"), "Gr\ufffd\ufffde: bad op\n"),
+        (b"\x1b[1;31merror:\x1b[0m bad\x00\x07 op\n", "error: bad op\n"),
+        (b"one\r\ntwo\r\r\n50%\r100%\n", "one\ntwo\n50%\n100%\n"),
     ],
-    ids=["cp1252", "shift_jis", "utf-16", "utf-16-be", "mixed", "colours"],
+    ids=["utf-8", "other bytes", "colours and controls", "line ends"],
 )
-def test_other_encodings(tmp_path, data):
+def test_output_is_read_as_plain_utf8(tmp_path, data, text):
     (tmp_path / "log").write_bytes(data)
-    assert MESSAGE in read_log(tmp_path / "log")
-
-
-def test_translated_utf16_is_read_whole(tmp_path):
-    (tmp_path / "log").write_bytes("Ошибка: файл не найден\r\n".encode("utf-16") + b"plain\n")
-    assert read_log(tmp_path / "log") == "Ошибка: файл не найден\nplain\n"
+    assert read_log(tmp_path / "log") == text
 
 
 def test_random_bytes_never_hide_the_message(tmp_path):
