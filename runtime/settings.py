@@ -2,12 +2,13 @@
 
 import difflib
 import json
-import math
 import os
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import AfterValidator, BeforeValidator, TypeAdapter, ValidationError, confloat
 
 from .. import backends
 from .json_errors import describe_json_error
@@ -19,26 +20,71 @@ DEFAULT = "default"
 _NEAR_MISS = 0.85
 
 
+def _text(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("must be text that is not empty.")
+    if not value.isprintable():
+        raise ValueError(r'holds a control character. In JSON, write "C:\\temp" or "C:/temp".')
+    return value
+
+
+def _folder(value: Any) -> str:
+    try:
+        os.fsencode(_text(value))
+    except UnicodeEncodeError as error:
+        raise ValueError(f"cannot be a path in this locale ({error.encoding}). Set PYTHONUTF8=1.") from error
+    return os.path.expanduser(str(value))
+
+
+def _backend(name: str) -> str:
+    if name not in backends.NAMES:
+        raise ValueError(f'names the unknown backend "{name}"; did you mean "{nearest(name, backends.NAMES)}"?')
+    return name
+
+
+def _from_text(parse: Callable[[str], Any]) -> BeforeValidator:
+    """A variable holds only text. What does not parse stays text, and is then refused for its type."""
+
+    def read(value: Any) -> Any:
+        try:
+            return parse(value) if isinstance(value, str) else value
+        except (ValueError, RecursionError):
+            return value
+
+    return BeforeValidator(read)
+
+
+_Mode = Literal["on", "off", "cache-only"]
+_Text = Annotated[str, BeforeValidator(_text)]
+_Folder = Annotated[Path, BeforeValidator(_folder)]
+_Backend = Annotated[str, AfterValidator(_backend)]
+
+
 @dataclass
 class Settings:
-    mode: str = "on"
-    cache_dir: Path | None = None
-    cache_gb: float = 10.0
-    temp_dir: Path | None = None
-    timeout_s: float | None = None
-    memory_gb: float | None = None
-    stall_s: float = 120.0
-    turn_after_s: float = 60.0
-    flags: dict[str, list[str]] = field(default_factory=dict)
-    recipe: dict[str, str] = field(default_factory=dict)
-    target: str | None = None
+    """`load_settings` checks the owner's values against these annotations, and numbers against `least`."""
+
+    mode: _Mode = "on"
+    cache_dir: _Folder | None = None
+    cache_gb: float = field(default=10.0, metadata={"least": 0.001})
+    temp_dir: _Folder | None = None
+    timeout_s: float | None = field(default=None, metadata={"least": 1})
+    memory_gb: float | None = field(default=None, metadata={"least": 0.1})
+    stall_s: float = field(default=120.0, metadata={"least": 1})
+    turn_after_s: float = field(default=60.0, metadata={"least": 0})
+    flags: Annotated[dict[_Backend, list[_Text]], _from_text(json.loads)] = field(default_factory=dict)
+    recipe: Annotated[dict[_Backend, _Text], _from_text(json.loads)] = field(default_factory=dict)
+    target: _Text | None = None
 
     origins: dict[str, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
 
     def in_force(self) -> dict[str, tuple[Any, str]]:
         """Each setting's value and where it came from."""
-        return {name: (getattr(self, name), self.origins.get(name, DEFAULT)) for name in _READERS}
+        return {name: (getattr(self, name), self.origins.get(name, DEFAULT)) for name in _FIELDS}
+
+
+_FIELDS = {entry.name: entry for entry in fields(Settings) if entry.name not in ("origins", "problems")}
 
 
 def shown(value: Any) -> str:
@@ -51,82 +97,6 @@ def nearest(word: object, valid: Collection[str]) -> str:
     return difflib.get_close_matches(str(word).lower(), valid, n=1, cutoff=0)[0]
 
 
-def _one_of(*valid: str) -> Callable[[Any], str]:
-    def read(value: Any) -> str:
-        if value not in valid:
-            raise ValueError(f'must be one of {", ".join(valid)}; did you mean "{nearest(value, valid)}"?')
-        return str(value)
-
-    return read
-
-
-def _number(least: float) -> Callable[[Any], float]:
-    def read(value: Any) -> float:
-        try:
-            number = math.nan if isinstance(value, bool) else float(value)
-        except (TypeError, ValueError, OverflowError):
-            number = math.nan
-        if not math.isfinite(number):
-            raise ValueError(f"must be a plain number, {least:g} or more.")
-        if number < least:
-            raise ValueError(f"is too small; the nearest valid value is {least:g}.")
-        return number
-
-    return read
-
-
-def _text(value: Any) -> str:
-    if not isinstance(value, str) or not value.strip():
-        raise ValueError("must be text that is not empty.")
-    if not value.isprintable():
-        raise ValueError(r'holds a control character. In JSON, write "C:\\temp" or "C:/temp".')
-    return value
-
-
-def _folder(value: Any) -> Path:
-    try:
-        os.fsencode(_text(value))
-    except UnicodeEncodeError as error:
-        raise ValueError(f"cannot be a path in this locale ({error.encoding}). Set PYTHONUTF8=1.") from error
-    return Path(os.path.expanduser(value))
-
-
-def _texts(value: Any) -> list[str]:
-    if not isinstance(value, list):
-        raise ValueError(f"must give a list, such as [{json.dumps(value)}].")
-    return list(map(_text, value))
-
-
-def _by_backend(read_one: Callable[[Any], Any]) -> Callable[[Any], dict[str, Any]]:
-    def read(value: Any) -> dict[str, Any]:
-        try:
-            table = json.loads(value) if isinstance(value, str) else value
-        except (ValueError, RecursionError):
-            table = None
-        if not isinstance(table, dict):
-            raise ValueError(f'must be an object by backend, such as {{"{backends.NAMES[0]}": ...}}.')
-        for name in table.keys() - backends.NAMES:
-            raise ValueError(f'names the unknown backend "{name}"; did you mean "{nearest(name, backends.NAMES)}"?')
-        return {name: read_one(entry) for name, entry in table.items()}
-
-    return read
-
-
-_READERS: dict[str, Callable[[Any], Any]] = {
-    "mode": _one_of("on", "off", "cache-only"),
-    "cache_dir": _folder,
-    "cache_gb": _number(0.001),
-    "temp_dir": _folder,
-    "timeout_s": _number(1),
-    "memory_gb": _number(0.1),
-    "stall_s": _number(1),
-    "turn_after_s": _number(0),
-    "flags": _by_backend(_texts),
-    "recipe": _by_backend(_text),
-    "target": _text,
-}
-
-
 def load_settings(home: Path | None, environment: Mapping[str, str] = os.environ) -> Settings:
     """`home` is Kiln's folder in ComfyUI's user directory. The environment wins over the file."""
     settings = Settings()
@@ -135,10 +105,10 @@ def load_settings(home: Path | None, environment: Mapping[str, str] = os.environ
     if path and (named or os.path.lexists(path)):
         for name, value in _read_file(path, settings.problems).items():
             _apply(settings, name, value, str(path), base=path.parent)
-    for name in _READERS:
+    for name in _FIELDS:
         if value := _variable(environment, variable := _variable_name(name)):
             _apply(settings, name, value, variable, base=Path())
-    known = [FILE_VARIABLE, *map(_variable_name, _READERS)]
+    known = [FILE_VARIABLE, *map(_variable_name, _FIELDS)]
     # Other programs may use the prefix too, so only a near miss is reported.
     for variable in sorted(name for name in environment if name.upper().startswith("KILN") and name not in known):
         for meant in difflib.get_close_matches(variable.upper(), known, n=1, cutoff=_NEAR_MISS):
@@ -187,13 +157,35 @@ def _read_file(path: Path, problems: list[str]) -> dict[str, Any]:
 
 
 def _apply(settings: Settings, name: str, value: Any, origin: str, base: Path) -> None:
-    if name not in _READERS:
-        settings.problems.append(f'{origin}: "{name}" is not a setting; did you mean "{nearest(name, _READERS)}"?')
+    if name not in _FIELDS:
+        settings.problems.append(f'{origin}: "{name}" is not a setting; did you mean "{nearest(name, _FIELDS)}"?')
     elif value is not None:
+        rule: Any = _FIELDS[name].type
+        if (least := _FIELDS[name].metadata.get("least")) is not None:
+            rule = Annotated[confloat(ge=least, strict=True, allow_inf_nan=False), _from_text(float)]
         try:
-            read = _READERS[name](value)
-        except ValueError as error:
-            settings.problems.append(f"{origin}: {name} = {json.dumps(value, ensure_ascii=False)} {error}")
+            read = TypeAdapter(rule).validate_python(value)
+        except ValidationError as error:
+            advice = _advice(error, least)
+            settings.problems.append(f"{origin}: {name} = {json.dumps(value, ensure_ascii=False)} {advice}")
         else:
             setattr(settings, name, (base / read).absolute() if isinstance(read, Path) else read)
             settings.origins[name] = origin
+
+
+def _advice(error: ValidationError, least: float | None) -> str:
+    """The first flaw in the owner's terms. Pydantic's own messages speak of Python's types, and suggest nothing."""
+    flaw = error.errors()[0]
+    value = flaw["input"]
+    match flaw["type"]:
+        case "literal_error":
+            return f'must be one of {", ".join(get_args(_Mode))}; did you mean "{nearest(value, get_args(_Mode))}"?'
+        case "greater_than_equal":
+            return f"is too small; the nearest valid value is {least:g}."
+        case "float_type" | "finite_number":
+            return f"must be a plain number, {least:g} or more."
+        case "list_type":
+            return f"must give a list, such as [{json.dumps(value)}]."
+        case "dict_type":
+            return f'must be an object by backend, such as {{"{backends.NAMES[0]}": ...}}.'
+    return flaw["msg"].removeprefix("Value error, ")

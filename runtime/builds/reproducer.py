@@ -8,11 +8,13 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, ValidationError, create_model
 
 from ... import __version__
 from ...contract import messages
@@ -25,29 +27,30 @@ RECORD = "reproducer.json"
 VERSIONS = "versions.json"
 _KEPT = 50
 _PACKAGES = ("torch", "triton", "triton-windows", "iree-base-compiler", "iree-base-runtime", "torch-tensorrt")
+_ROWS = list[list[Any]]
 _FORM = {
     "failure": {"kind": str, "stage": str},
     "task": {
         "request": {
             "region": str,
             "device": str,
-            "skeleton": {"class": [str], "attributes": dict, "tensors": [list], "children": [list]},
-            "call": object,
-            "inputs": [list],
-            "weights": [list],
+            "skeleton": {"class": list[str], "attributes": dict, "tensors": _ROWS, "children": _ROWS},
+            "call": Any,
+            "inputs": _ROWS,
+            "weights": _ROWS,
             "options": dict,
             "opaque_attention": bool,
         },
-        "dynamic": [[int]],
+        "dynamic": list[list[int]],
         "backend": str,
         "recipe": str,
-        "flags": [str],
+        "flags": list[str],
         "target": str | None,
         "cut": list | None,
     },
     "needs_comfyui": bool,
     "arguments": dict,
-    "limits": {"timeout_s": int | float, "stall_s": int | float, "memory_bytes": int, "memory_is_automatic": bool},
+    "limits": {"timeout_s": PositiveFloat, "stall_s": PositiveFloat, "memory_bytes": int, "memory_is_automatic": bool},
 }
 
 
@@ -161,22 +164,17 @@ def read_reproducer(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not the {RECORD} of a reproducer.")
     if record["format"] != REPRODUCER_FORMAT:
         raise ValueError(f"{path} has format {record['format']!r}, and this Kiln reads {REPRODUCER_FORMAT}.")
-    if flaw := next(_flaws(record, _FORM, ""), None):
-        raise ValueError(f"{path} is damaged: {flaw}.")
-    for name in ("timeout_s", "stall_s"):
-        if not record["limits"][name] > 0:
-            raise ValueError(f'{path} is damaged: "limits.{name}" must be more than 0.')
-    return record
+    try:
+        return _model(_FORM).model_validate(record).model_dump()
+    except ValidationError as error:
+        flaw = error.errors()[0]
+        name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in flaw["loc"])[1:]
+        words = {"missing": "is missing", "greater_than": "must be more than 0"}.get(flaw["type"])
+        words = words or f"cannot be {json.dumps(flaw['input'])[:60]}"
+        raise ValueError(f'{path} is damaged: "{name}" {words}.') from error
 
 
-def _flaws(value: Any, form: Any, name: str) -> Iterator[str]:
-    """A dictionary as `form` names the fields, a list gives the form of each item, and anything else is a type."""
-    if not isinstance(value, type(form) if isinstance(form, (dict, list)) else form):
-        yield f'"{name}" cannot be {json.dumps(value)[:60]}'
-    elif isinstance(form, dict):
-        for field, inner in form.items():
-            path = f"{name}.{field}".lstrip(".")
-            yield from _flaws(value[field], inner, path) if field in value else [f'"{path}" is missing']
-    elif isinstance(form, list):
-        for index, item in enumerate(value):
-            yield from _flaws(item, form[0], f"{name}[{index}]")
+def _model(form: Mapping[str, Any]) -> type[BaseModel]:
+    """Every field of `form` is required. Others pass through as they are, since the worker may know more of them."""
+    fields: dict[str, Any] = {name: (_model(of) if isinstance(of, dict) else of, ...) for name, of in form.items()}
+    return create_model("Reproducer", __config__=ConfigDict(extra="allow"), **fields)

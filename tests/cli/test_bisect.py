@@ -14,7 +14,7 @@ from iree.compiler.tools.binaries import find_tool
 from cli.installs import Install
 from comfyui_kiln.contract.values import encode
 from comfyui_kiln.runtime.artifacts.history import Circumstances
-from comfyui_kiln.runtime.builds.reproducer import RECORD, write_reproducer
+from comfyui_kiln.runtime.builds.reproducer import RECORD, read_reproducer, write_reproducer
 from comfyui_kiln.runtime.failure import Failure
 from harness import workflow
 
@@ -139,6 +139,7 @@ def test_the_owners_flags_are_bisected_from_the_reproducer_of_a_real_model(tmp_p
         (lambda record: record["limits"].update(timeout_s="long"), '"limits.timeout_s" cannot be "long"'),
         (lambda record: record["limits"].update(stall_s=float("nan")), "must be more than 0"),
         (lambda record: record["task"].update(flags=[3]), '"task.flags[0]" cannot be 3'),
+        (lambda record: record["task"].update(request=[]), '"task.request" cannot be []'),
         (lambda record: record["task"].update(backend="xla"), "needs the backend xla"),
         (lambda record: record["task"].update(recipe="plane"), 'did you mean "plain"?'),
         (lambda record: record["task"]["request"].update(device="cuda:99"), "cuda:99 cannot be used here"),
@@ -151,6 +152,15 @@ def test_a_reproducer_that_cannot_run_here_is_bad_input_and_no_failure(kiln, tmp
     path.write_text(json.dumps(record))
     code, _, complaint = kiln(command, path.parent)
     assert code == 2 and cause in complaint
+
+
+def test_fields_that_the_reader_does_not_know_reach_the_worker(tmp_path):
+    path = reproducer(tmp_path, FLAGS) / RECORD
+    record = json.loads(path.read_bytes())
+    record["task"]["precision"] = "int8"
+    record["task"]["request"].update(later={"a": [1, "2", None]}, model_config=None, _private=1.5)
+    path.write_text(json.dumps(record))
+    assert read_reproducer(path) == record
 
 
 def test_what_is_no_reproducer_is_named(kiln, tmp_path):

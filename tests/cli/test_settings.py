@@ -89,6 +89,10 @@ def test_a_variable_names_the_file_and_paths_in_it_start_there(tmp_path):
         ("cache_gb", True, "must be a plain number"),
         ("cache_gb", float("inf"), "must be a plain number"),
         ("cache_dir", "C:\temp", "control character"),
+        ("cache_dir", 3, "must be text"),
+        ("origins", {}, "is not a setting"),
+        ("recipe", {"iree": " "}, "must be text that is not empty"),
+        ("recipe", "aoti", "must be an object by backend"),
         ("flags", {"ire": []}, 'did you mean "iree"?'),
         ("flags", {"iree": "--a"}, 'such as ["--a"]'),
         ("flags", ["--a"], "must be an object by backend"),
@@ -124,3 +128,9 @@ def test_a_broken_file_is_reported_and_not_used(tmp_path, content, cause):
 def test_a_repeated_setting_is_reported(tmp_path):
     settings = load(tmp_path, '{"stall_s": 1, "stall_s": 2}')
     assert settings.stall_s == 2 and "set twice" in settings.problems[0]
+
+
+@pytest.mark.parametrize("text", ["20", " 20 ", "+20.", "2e1", "2_0", "２０"])
+def test_a_number_may_be_given_as_text(tmp_path, text):
+    settings = load(tmp_path, {"timeout_s": text})
+    assert (settings.timeout_s, settings.problems) == (20, [])

@@ -93,7 +93,7 @@ def test_the_wheel_has_its_extras_and_never_asks_for_torch(wheel):
         (name,) = (name for name in archive.namelist() if name.endswith("/METADATA"))
         metadata = email.message_from_bytes(archive.read(name))
     assert metadata.get_all("Provides-Extra") == ["iree", "tensorrt"]
-    assert [line for line in metadata.get_all("Requires-Dist") if "extra ==" not in line] == ["psutil"]
+    assert [line for line in metadata.get_all("Requires-Dist") if "extra ==" not in line] == ["psutil", "pydantic>=2"]
 
 
 @pytest.mark.parametrize("origin", ["wheel", pytest.param("git_url", marks=pytest.mark.slow)])
