@@ -5,8 +5,8 @@ import importlib
 from .interface import Backend, Build, Builder, Handle, Missing, Program, Recipe, UnsupportedError
 
 NAMES = ("inductor", "iree", "tensorrt")
-LIKELIEST_FIRST = ("inductor", "tensorrt", "iree")
-"""The order in which `auto` tries them."""
+LIKELIEST_FIRST = ("inductor", "iree")
+"""The backends that `auto` tries, in order. TensorRT has never run on a card, so it must be chosen by name."""
 
 __all__ = [
     "LIKELIEST_FIRST",

@@ -13,6 +13,8 @@ from comfyui_kiln.backends.tensorrt import packages
 from comfyui_kiln.backends.tensorrt.backend import BACKEND, RECIPES
 from comfyui_kiln.backends.tensorrt.keywords import parse_flags
 from comfyui_kiln.backends.tensorrt.timing_cache import private_timings
+from comfyui_kiln.runtime.options import NodeOptions
+from comfyui_kiln.runtime.settings import Settings
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 INSTALLED = {"torch": "2.14.1+cu130", "torch-tensorrt": "2.14.0", "tensorrt-cu13-bindings": "11.1.0.106"}
@@ -42,6 +44,17 @@ def test_without_a_gpu_it_says_why_and_imports_no_compiler():
     assert (BACKEND.key_parts(CPU)["gpu"], BACKEND.workspace_bytes(CPU)) == ("none", 0)
     BACKEND.probe(CPU, "plain")
     assert "torch_tensorrt" not in sys.modules
+
+
+@pytest.mark.usefixtures("comfyui")
+def test_auto_leaves_it_out_and_its_name_chooses_it():
+    from comfyui_kiln.runtime.planning.backend_config import make_offers
+
+    def considered(backend):
+        return make_offers(types.SimpleNamespace(settings=Settings()), NodeOptions(backend), CPU)
+
+    assert [config.name for config in considered("auto")] == ["inductor", "iree"]
+    assert [config.name for config in considered("tensorrt")] == ["tensorrt"]
 
 
 def test_other_gpus_and_other_machines_are_refused(card, monkeypatch):
