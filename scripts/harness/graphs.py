@@ -1,9 +1,10 @@
 """Builds workflows in the format that ComfyUI's API takes."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .seeded import MODELS, SeededFile, model_file
+from .seeded import MODELS, SeededFile, Sizes, model_file
 
 Graph = dict[str, dict[str, Any]]
 Link = list[str | int]
@@ -63,21 +64,25 @@ def workflow(
     if options is not None and kiln is None:
         raise ValueError("`options` needs a Kiln node: pass `kiln={}` too.")
     width, height = (size, size) if isinstance(size, int) else size
+    entry = MODELS[model]
+    if frames is not None and entry.frames is None:
+        raise ValueError(f"`frames` needs a video model, and {model} is not one.")
+    sizes = Sizes(width, height, frames or entry.frames or 1, tokens or entry.tokens)
     graph: Graph = {}
     name = model_file(model, checkpoint_seed, checkpoint_dtype).name
     loaded = add_node(graph, "loader", "UNETLoader", unet_name=name, weight_dtype="default")
     shared = _add_chain(graph, "before", loaded, before)
 
     sampling = {
-        **_add_conditioning(graph, model, tokens),
+        **_add_conditioning(graph, model, sizes),
         "seed": seed,
         "steps": steps,
-        "cfg": MODELS[model].cfg if cfg is None else cfg,
+        "cfg": entry.cfg if cfg is None else cfg,
     }
     if controlnet is not None:
         hint = add_node(graph, "hint", "HarnessImage", seed=0, width=width, height=height)
         sampling["positive"] = _add_controlnet(graph, model, sampling["positive"], hint, controlnet)
-    empty = _add_empty_latent(graph, model, frames, width=width, height=height, batch_size=batch)
+    empty = _add_empty_latent(graph, model, sizes, batch)
 
     main = shared if kiln is None else _add_kiln(graph, "KilnCompileModel", kiln, options, model=shared)
     sampled = _add_branch(graph, MAIN, main, after, sampling, latent=empty)
@@ -85,6 +90,10 @@ def workflow(
         add_node(graph, "report", "KilnReport", value=sampled)
     if plain_branch:
         _add_branch(graph, PLAIN, shared, after, sampling, latent=empty, after=sampled)
+    if entry.streams and len(entry.streams(sizes)) > 1:
+        for branch in (MAIN, PLAIN) if plain_branch else (MAIN,):
+            flat = add_node(graph, f"{branch}_flat", "HarnessFlatLatent", latent=[sampler_id(branch), 0])
+            graph[branch]["inputs"]["samples"] = flat
     return graph
 
 
@@ -160,25 +169,33 @@ def _add_kiln(
     return add_node(graph, "kiln", node, **source, **inputs)
 
 
-def _add_conditioning(graph: Graph, model: str, tokens: int | None) -> dict[str, Any]:
+def _add_conditioning(graph: Graph, model: str, sizes: Sizes) -> dict[str, Any]:
     entry = MODELS[model]
-    sizes = {"tokens": tokens or entry.tokens, "width": entry.architecture.context_width, "pooled": entry.pooled_width}
+    inputs: dict[str, Any] = {
+        "tokens": sizes.tokens,
+        "width": entry.architecture.context_width,
+        "pooled": entry.pooled_width,
+    }
     if entry.masks_text:
-        sizes["masked"] = True
+        inputs["masked"] = True
+    if entry.extras:
+        inputs["more"] = json.dumps(entry.extras(sizes))
     return {
-        "positive": add_node(graph, "positive", "HarnessConditioning", seed=1001, **sizes),
-        "negative": add_node(graph, "negative", "HarnessConditioning", seed=1002, **sizes),
+        "positive": add_node(graph, "positive", "HarnessConditioning", seed=1001, **inputs),
+        "negative": add_node(graph, "negative", "HarnessConditioning", seed=1002, **inputs),
     }
 
 
-def _add_empty_latent(graph: Graph, model: str, frames: int | None, **sizes: int) -> Link:
+def _add_empty_latent(graph: Graph, model: str, sizes: Sizes, batch: int) -> Link:
     entry = MODELS[model]
-    if entry.frames is not None:
-        sizes["length"] = frames or entry.frames
-    elif frames is not None:
-        raise ValueError(f"`frames` needs a video model, and {model} is not one.")
+    if entry.streams:
+        shapes = json.dumps([[batch, *shape[1:]] for shape in entry.streams(sizes)])
+        return add_node(graph, "empty", "HarnessLatentStreams", shapes=shapes, first_frame=entry.first_frame)
+    length = {} if entry.frames is None else {"length": sizes.frames}
     # The sampler gives an empty latent as many channels as the model needs.
-    return add_node(graph, "empty", entry.latent_node, **sizes)
+    return add_node(
+        graph, "empty", entry.latent_node, width=sizes.width, height=sizes.height, batch_size=batch, **length
+    )
 
 
 def _add_controlnet(graph: Graph, model: str, conditioning: Link, hint: Link, strength: float) -> Link:

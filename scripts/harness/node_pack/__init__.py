@@ -1,19 +1,23 @@
 """The node pack that the harness adds to its servers. ComfyUI imports it; the harness does not."""
 
 from .flops import CountFlops, install_flops_route
-from .inputs import FreshLatent, ImageAsLatent, SeededConditioning, SeededImage, VAENoise
+from .inputs import FlatLatent, FreshLatent, ImageAsLatent, LatentStreams, SeededConditioning, SeededImage, VAENoise
 from .measurements import install_measurements
+from .stated_models import install_stated_models
 from .warm_worker import install_warm_worker_route
 
 NODE_CLASS_MAPPINGS = {
     "HarnessConditioning": SeededConditioning,
     "HarnessCountFlops": CountFlops,
+    "HarnessFlatLatent": FlatLatent,
     "HarnessFreshLatent": FreshLatent,
     "HarnessImage": SeededImage,
     "HarnessImageAsLatent": ImageAsLatent,
+    "HarnessLatentStreams": LatentStreams,
     "HarnessVAENoise": VAENoise,
 }
 
 install_flops_route()
 install_measurements()
+install_stated_models()
 install_warm_worker_route()

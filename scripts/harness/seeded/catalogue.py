@@ -3,29 +3,13 @@
 The test models have one resolution and one width, because every distinct block costs a compile.
 """
 
-from dataclasses import dataclass
-
 from . import classes
-from .comfy_class import ComfyClass
 from .flux import POOLED_WIDTH, Flux
+from .image_models import IMAGE_MODELS
+from .model import SeededModel
+from .sequence_models import SEQUENCE_MODELS
 from .unet import Level, UNet
-
-
-@dataclass(frozen=True)
-class SeededModel:
-    """An architecture, the dtype that its checkpoints are published in, and the settings it is sampled with."""
-
-    architecture: UNet | Flux | ComfyClass
-    dtype: str = "fp16"
-    tokens: int = 77
-    pooled_width: int = 0
-    cfg: float = 4.0
-    # The node that makes its empty latent.
-    latent_node: str = "EmptyLatentImage"
-    # A video model's default length.
-    frames: int | None = None
-    # Whether its text encoder gives an attention mask that the model requires.
-    masks_text: bool = False
+from .video_models import VIDEO_MODELS
 
 
 def _sd15(*levels: Level, middle_depth: int = 0) -> SeededModel:
@@ -64,6 +48,12 @@ MODELS = {
     "ltx-video": SeededModel(
         classes.LTX_VIDEO, "bf16", tokens=32, latent_node="EmptyLTXVLatentVideo", frames=17, masks_text=True
     ),
+    "lotus": SeededModel(
+        UNet((Level(320, (1,), (1, 1)),), 1, context_width=1024, label_width=4, linear_projections=True), cfg=1.0
+    ),
+    **IMAGE_MODELS,
+    **VIDEO_MODELS,
+    **SEQUENCE_MODELS,
     "sd15-full": _sd15(
         Level(320, (1, 1), (1, 1, 1)),
         Level(640, (1, 1), (1, 1, 1)),

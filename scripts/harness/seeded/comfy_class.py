@@ -29,10 +29,19 @@ class ComfyClass:
     newer: Mapping[str, Any] = field(default_factory=dict)
     # Endings of tensor names, and the ending in published files, where ComfyUI's versions differ.
     renamed: tuple[tuple[str, str], ...] = ()
+    # The class in `comfy.supported_models`, for a file that states it because detection would not allow these sizes.
+    config: str | None = None
+    # The shapes of tensors that the file holds beside the module's.
+    beside: Mapping[str, list[int]] = field(default_factory=dict)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """What `node_pack/stated_models.py` reads."""
+        return {"harness_class": self.config, "harness_arguments": json.dumps(self.arguments)} if self.config else {}
 
     def layout(self, shapes: Mapping[str, list[int]]) -> Layout:
         layout = {}
-        for name, shape in shapes.items():
+        for name, shape in {**shapes, **self.beside}.items():
             for ending, published in self.renamed:
                 name = name.removesuffix(ending) + published if name.endswith(ending) else name
             layout[name] = _random_tensor(name, tuple(shape))
@@ -43,7 +52,11 @@ def read_shapes(classes: Sequence[ComfyClass]) -> dict[ComfyClass, dict[str, lis
     """Each class's shapes, or the error in building it. Importing ComfyUI takes seconds, and a class next to none."""
     with tempfile.TemporaryDirectory() as scratch:
         request, answer = Path(scratch, "request.json"), Path(scratch, "answer.json")
-        entries = [(entry.name, entry.arguments, entry.newer, entry.takes_operations) for entry in classes]
+        # Some constructors compute with tensors, which the meta device cannot. Those models are all tiny.
+        entries = [
+            (entry.name, entry.arguments, entry.newer, entry.takes_operations, "cpu" if entry.config else "meta")
+            for entry in classes
+        ]
         request.write_text(json.dumps(entries), encoding="utf-8")
         subprocess.run(
             [sys.executable, Path(__file__).with_name("read_shapes.py"), comfyui_path(), request, answer],

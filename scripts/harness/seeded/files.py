@@ -23,6 +23,10 @@ SUBFOLDERS = {"model": "diffusion_models", "lora": "loras", "controlnet": "contr
 _NAME = re.compile(rf"seeded_({'|'.join(SUBFOLDERS)})_([\w-]+)_(\d+)_({'|'.join(DTYPES)})\.safetensors")
 
 
+class ClassMissingError(ValueError):
+    """This ComfyUI lacks a seeded model's class, or some of its arguments."""
+
+
 @dataclass(frozen=True)
 class SeededFile:
     kind: str
@@ -43,8 +47,12 @@ class SeededFile:
         """The file's path, after writing it if it is not there yet."""
         path = models_folder / SUBFOLDERS[self.kind] / self.name
         if not path.exists():
-            write_safetensors(path, self._layout(), f"{self.kind}/{self.seed}", self.dtype)
+            write_safetensors(path, self._layout(), f"{self.kind}/{self.seed}", self.dtype, self._metadata())
         return path
+
+    def _metadata(self) -> dict[str, str]:
+        architecture = MODELS[self.model].architecture if self.kind == "model" else None
+        return architecture.metadata if isinstance(architecture, ComfyClass) else {}
 
     def _layout(self) -> Layout:
         if self.kind == "vae":
@@ -69,7 +77,7 @@ def _layout_of(architecture: UNet | Flux | ComfyClass) -> Layout:
     if not isinstance(architecture, ComfyClass):
         return architecture.layout()
     if isinstance(shapes := _class_shapes()[architecture], str):
-        raise ValueError(f"This ComfyUI cannot build {architecture.name}: {shapes}")
+        raise ClassMissingError(f"This ComfyUI cannot build {architecture.name}: {shapes}")
     return architecture.layout(shapes)
 
 

@@ -1,4 +1,4 @@
-"""A program: reads classes and their arguments as JSON, builds each on the meta device, and saves its tensors' shapes.
+"""A program: reads classes and their arguments as JSON, builds each without weights, and saves its tensors' shapes.
 
 Run as `read_shapes.py COMFYUI REQUEST ANSWER`. It is a process of its own because importing ComfyUI cannot be undone.
 """
@@ -13,14 +13,14 @@ import torch
 
 
 def _shapes(
-    name: str, arguments: dict[str, Any], newer: dict[str, Any], takes_operations: bool
+    name: str, arguments: dict[str, Any], newer: dict[str, Any], takes_operations: bool, device: str
 ) -> dict[str, list[int]]:
     import comfy.ops
 
     module_name, _, class_name = name.rpartition(".")
     cls = getattr(importlib.import_module(module_name), class_name)
     operations = {"operations": comfy.ops.disable_weight_init} if takes_operations else {}
-    with torch.device("meta"):
+    with torch.device(device):
         try:
             module = cls(**arguments, **newer, **operations)
         except TypeError:

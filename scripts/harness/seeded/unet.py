@@ -25,7 +25,7 @@ class UNet:
     levels: tuple[Level, ...]
     middle_depth: int
     context_width: int
-    # SDXL alone has a label embedding.
+    # SDXL and Lotus have a label embedding.
     label_width: int = 0
     # SD 1.5 has convolutions there.
     linear_projections: bool = False

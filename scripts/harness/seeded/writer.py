@@ -4,6 +4,7 @@ import json
 import math
 import uuid
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +16,11 @@ from .layers import Layout, RandomTensor
 DTYPES = {"fp32": ("F32", 4), "fp16": ("F16", 2), "bf16": ("BF16", 2)}
 
 
-def write_safetensors(path: Path, layout: Layout, seed: str, dtype: str) -> None:
+def write_safetensors(
+    path: Path, layout: Layout, seed: str, dtype: str, metadata: Mapping[str, str] | None = None
+) -> None:
     """The file appears whole or not at all, since several test runs may share the folder."""
-    header = _header(layout, dtype)
+    header = _header(layout, dtype, metadata)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
     try:
@@ -30,9 +33,9 @@ def write_safetensors(path: Path, layout: Layout, seed: str, dtype: str) -> None
         partial.unlink(missing_ok=True)
 
 
-def _header(layout: Layout, dtype: str) -> bytes:
+def _header(layout: Layout, dtype: str, metadata: Mapping[str, str] | None) -> bytes:
     format_name, item_size = DTYPES[dtype]
-    entries = {}
+    entries: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     start = 0
     for name, tensor in layout.items():
         end = start + math.prod(tensor.shape) * item_size
