@@ -1,4 +1,4 @@
-"""The support table: one row for each model family, two columns for each backend."""
+"""The support table: one row for each model family, three columns for each backend."""
 
 import math
 import tempfile
@@ -9,6 +9,8 @@ from .families import FAMILIES, LARGEST_ERROR, LEAST_FLOP_SHARE, FamilyMissingEr
 from .hardware import hardware_name
 from .server import ComfyServer
 
+COLUMNS = ("FLOPs", "error", "late builds")
+
 
 def print_support_table(backends: Sequence[str], families: Sequence[str] | None) -> None:
     if unknown := set(families or ()) - set(FAMILIES):
@@ -18,8 +20,8 @@ def print_support_table(backends: Sequence[str], families: Sequence[str] | None)
         server.post("/harness/keep_worker")
         version = server.get("/system_stats")["system"]["comfyui_version"]
         print(f"ComfyUI {version} on {hardware_name()}\n")
-        _print_row(["Family", *(f"{backend} {column}" for backend in backends for column in ("FLOPs", "error"))])
-        _print_row(["---"] * (1 + 2 * len(backends)))
+        _print_row(["Family", *(f"{backend} {column}" for backend in backends for column in COLUMNS)])
+        _print_row(["---"] * (1 + len(COLUMNS) * len(backends)))
         for family in families or FAMILIES:
             try:
                 measured = {backend: measure_family(server, family, backend) for backend in backends}
@@ -29,13 +31,15 @@ def print_support_table(backends: Sequence[str], families: Sequence[str] | None)
             _print_row([family, *(cell for support in measured.values() for cell in _cells(support))])
             missed += [f"{family} with {name}:\n{found.report}" for name, found in measured.items() if not found.holds]
     if missed:
-        limits = f"at least {LEAST_FLOP_SHARE:.0%} of the FLOPs compiled, and an error of at most {LARGEST_ERROR:g}"
-        raise SystemExit("\n\n".join([f"\nA row needs {limits}. These miss:", *missed]))
+        limits = f"at least {LEAST_FLOP_SHARE:.0%} of the FLOPs compiled and an error of at most {LARGEST_ERROR:g}"
+        raise SystemExit(
+            "\n\n".join([f"\nA row needs {limits} at each size, and no build at the last. These miss:", *missed])
+        )
 
 
 def _cells(support: Support) -> list[str]:
     # Rounded down, so that 100% means all.
-    return [f"{math.floor(1000 * support.flop_share) / 1000:.1%}", f"{support.error:.0e}"]
+    return [f"{math.floor(1000 * support.flop_share) / 1000:.1%}", f"{support.error:.0e}", str(support.late_builds)]
 
 
 def _print_row(cells: Sequence[str]) -> None:

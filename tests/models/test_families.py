@@ -19,6 +19,7 @@ def test_a_family_runs_compiled_and_right_with_resident_and_with_paged_weights(s
         pytest.skip(str(reason))
     assert support.error <= LARGEST_ERROR, support.report
     assert support.flop_share >= LEAST_FLOP_SHARE, support.report
+    assert support.late_builds == 0, support.report
 
     if has_gpu():  # It has just paged for real.
         return
