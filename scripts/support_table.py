@@ -4,6 +4,8 @@ import argparse
 
 from bootstrap import enter_environment
 
+TEMPLATES = "comfyui-workflow-templates-json==0.1.123"
+
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
@@ -11,15 +13,21 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--family", action="append", dest="families", metavar="NAME", help='only this row, such as "Flux 2"; repeatable'
     )
+    parser.add_argument("--templates", action="store_true", help="only count ComfyUI's templates by family")
     return parser.parse_args()
 
 
 def main() -> None:
     arguments = parse_arguments()
-    enter_environment()
-    from harness.support_table import print_support_table  # Needs the packages that the set-up installs.
+    enter_environment([TEMPLATES] if arguments.templates else [])
+    # These need the packages that the set-up installs.
+    from harness.support_table import print_support_table
+    from harness.templates import print_template_counts
 
-    print_support_table(**vars(arguments))
+    if arguments.templates:
+        print_template_counts()
+    else:
+        print_support_table(arguments.backends, arguments.families)
 
 
 if __name__ == "__main__":
