@@ -21,6 +21,7 @@ _FLUX = {
     "qkv_bias": True,
     "txt_ids_dims": [],
 }
+_CHROMA = _FLUX | {"in_dim": 64, "out_dim": WIDTH, "hidden_dim": WIDTH, "n_layers": 2}
 _QWEN = {"num_layers": 2, "num_attention_heads": 2, "joint_attention_dim": WIDTH}
 # Heads of 120 channels, with fewer for keys than for queries.
 _OMNIGEN = {"hidden_size": 240, "num_attention_heads": 2, "num_kv_heads": 1, "num_layers": 2, "axes_dim_rope": [40] * 3}
@@ -99,11 +100,26 @@ IMAGE_MODELS = {
         "flux.model.Flux",
         _FLUX | {"guidance_embed": False, "txt_ids_dims": [1, 2], "yak_mlp": True, "txt_norm": True},
     ),
-    "chroma": tiny(
-        "Chroma",
-        "chroma.model.Chroma",
-        _FLUX
-        | {"in_channels": 64, "out_channels": 64, "in_dim": 64, "out_dim": WIDTH, "hidden_dim": WIDTH, "n_layers": 2},
+    "chroma": tiny("Chroma", "chroma.model.Chroma", _CHROMA | {"in_channels": 64, "out_channels": 64}),
+    "chroma-radiance": tiny(
+        "ChromaRadiance",
+        "chroma_radiance.model.ChromaRadiance",
+        _CHROMA
+        | {
+            "in_channels": 3,
+            "out_channels": 3,
+            "patch_size": 16,
+            "nerf_hidden_size": 16,
+            "nerf_mlp_ratio": 4,
+            "nerf_depth": 2,
+            "nerf_max_freqs": 4,
+            "nerf_tile_size": 512,
+            "nerf_final_head_type": "conv",
+            "nerf_embedder_dtype": None,
+            "use_x0": False,
+            "use_sequential_txt_ids": False,
+        },
+        streams=lambda size: [size.image(3, 1)],
     ),
     "lumina2": tiny(
         "Lumina2",

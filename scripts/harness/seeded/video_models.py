@@ -118,6 +118,15 @@ VIDEO_MODELS = {
         {"audio_dim": 64, "audio_inject_layers": [0, 1]},
         extras=lambda size: {"audio_embed": noise(1, 25, 64, size.frames + 3), "reference_latents": [_one_frame(size)]},
     ),
+    "wan-humo": _wan(
+        "WAN21_HuMo",
+        "model.HumoWanModel",
+        {"in_dim": 36},
+        extras=lambda size: {
+            "audio_embed": noise(1, size.video(16)[2], 8, 5, 1280),
+            "reference_latents": [_one_frame(size)],
+        },
+    ),
     "wan-scail": _wan(
         "WAN21_SCAIL2",
         "model.SCAIL2WanModel",
