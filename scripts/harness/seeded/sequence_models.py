@@ -66,6 +66,7 @@ SEQUENCE_MODELS = {
         "Hunyuan3Dv2",
         "hunyuan3d.model.Hunyuan3Dv2",
         {"hidden_size": WIDTH, "num_heads": 4, "context_in_dim": WIDTH, "depth": 2, "depth_single_blocks": 2},
+        renamed=(("_norm.weight", "_norm.scale"),),
         streams=lambda size: [[1, 64, size.length]],
     ),
     "hunyuan3d-2-1": tiny(

@@ -17,8 +17,11 @@ def tiny(
     *,
     text: int = WIDTH,
     beside: Mapping[str, list[int]] | None = None,
+    renamed: tuple[tuple[str, str], ...] = (),
     **sampling: Any,
 ) -> SeededModel:
     """`config` is a class of `comfy.supported_models`, `module` one below `comfy.ldm`, `text` the prompt's width."""
-    architecture = ComfyClass(f"comfy.ldm.{module}", arguments, text, config=config, beside=beside or {})
+    architecture = ComfyClass(
+        f"comfy.ldm.{module}", arguments, text, renamed=renamed, config=config, beside=beside or {}
+    )
     return SeededModel(architecture, **{"dtype": "bf16", "tokens": 24, "cfg": 1.0, **sampling})
