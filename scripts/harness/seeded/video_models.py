@@ -56,7 +56,7 @@ def _minimax_h3(**sampling: Any) -> SeededModel:
 
 def _wan(config: str, module: str, arguments: dict[str, Any], **sampling: Any) -> SeededModel:
     sizes = {"dim": WIDTH, "num_heads": 2, "ffn_dim": 4 * WIDTH, "num_layers": 2, "text_dim": WIDTH}
-    defaults = {"frames": 5, "streams": lambda size: [size.video(16)]}
+    defaults: dict[str, Any] = {"frames": 5, "streams": lambda size: [size.video(16)]}
     return tiny(config, f"wan.{module}", sizes | arguments, **defaults | sampling)
 
 
