@@ -1,9 +1,15 @@
 """Attention as one op, which a backend lowers as it likes and which otherwise runs the kernel the user chose."""
 
+import functools
+import json
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import torch
+
+from ..contract.values import decode
+from .opaque_call import CALL_BLOCK
 
 SCHEMA = "(Tensor q, Tensor k, Tensor v, Tensor? mask, float? scale, bool upcast) -> Tensor"
 """q, k and v are [batch, heads, tokens, width] with any strides; the result is a contiguous
@@ -11,9 +17,13 @@ SCHEMA = "(Tensor q, Tensor k, Tensor v, Tensor? mask, float? scale, bool upcast
 
 OPAQUE_SCHEMA = (
     "(Tensor q, Tensor k, Tensor v, int heads, Tensor? mask, float? scale, bool upcast, bool skip_reshape, "
-    "bool skip_output_reshape, bool low_precision, bool with_options) -> Tensor"
+    "bool skip_output_reshape, bool low_precision, bool with_options, Tensor[] tensors, str further) -> Tensor"
 )
-"""A second op, which no backend may lower: it calls ComfyUI's attention just as the block did, overrides included."""
+"""A second op, which no backend may lower: it calls ComfyUI's attention just as the block did, overrides included.
+
+`further` is JSON with the other keyword arguments: the spec of those that are values, which may refer to `tensors`,
+and by name the paths of those that are parts of the block, such as a layer's own choice of a kernel.
+"""
 
 CALL_OPTIONS: ContextVar[dict[str, Any] | None] = ContextVar("transformer_options", default=None)
 """The `transformer_options` of the region call under way."""
@@ -62,6 +72,9 @@ def _result_like(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: object) 
     return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
 
 
+_read_further = functools.lru_cache(maxsize=1024)(json.loads)
+
+
 def call_as_the_block_did(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -74,6 +87,8 @@ def call_as_the_block_did(
     skip_output_reshape: bool,
     low_precision: bool,
     with_options: bool,
+    tensors: Sequence[torch.Tensor],
+    further: str,
 ) -> torch.Tensor:
     from comfy.ldm.modules.attention import optimized_attention
 
@@ -87,14 +102,18 @@ def call_as_the_block_did(
         "transformer_options": CALL_OPTIONS.get() if with_options else None,
     }
     given = {name: value for name, value in keywords.items() if value is not None}
+    values, paths = _read_further(further)
+    given.update(decode(values, tensors))
+    if (block := CALL_BLOCK.get()) is not None:
+        given.update({name: block.part(path) for name, path in paths.items()})
     result = optimized_attention(q, k, v, heads, **given)
     # The compiler reads the result as raw memory of the promised layout, and may write to it.
-    return _opaque_result_like(q, k, v, heads, mask, scale, upcast, skip_reshape, skip_output_reshape).copy_(result)
+    return opaque_result_like(q, k, v, heads, mask, scale, upcast, skip_reshape, skip_output_reshape).copy_(result)
 
 
-def _opaque_result_like(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, heads: int, *rest: Any) -> torch.Tensor:
+def opaque_result_like(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, heads: int, *rest: Any) -> torch.Tensor:
     skip_reshape, skip_output_reshape = rest[3:5]
-    batch, tokens, width = q.shape[0], q.shape[-2], v.shape[-1] if skip_reshape else v.shape[-1] // heads
+    batch, tokens, width = q.shape[0], q.shape[-2], v.shape[-1] if skip_reshape else q.shape[-1] // heads
     return q.new_empty((batch, heads, tokens, width) if skip_output_reshape else (batch, tokens, heads * width))
 
 
@@ -105,7 +124,7 @@ if not hasattr(torch.ops.kiln, "attention"):
     torch.library.register_fake("kiln::attention", _result_like)
     torch.library.define("kiln::opaque_attention", OPAQUE_SCHEMA)
     torch.library.impl("kiln::opaque_attention", "CompositeExplicitAutograd", call_as_the_block_did)
-    torch.library.register_fake("kiln::opaque_attention", _opaque_result_like)
+    torch.library.register_fake("kiln::opaque_attention", opaque_result_like)
 
 attention = torch.ops.kiln.attention.default
 opaque_attention = torch.ops.kiln.opaque_attention.default

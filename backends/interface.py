@@ -41,7 +41,7 @@ class Recipe:
     tuning: tuple[str, ...] = ()
     """Further flags for `effort=high`."""
     calls_back: bool = True
-    """Whether its artifacts can call `kiln::opaque_attention` and `kiln::opaque_linear`, which are Python."""
+    """Whether its artifacts can call ops that are Python: those named `kiln::opaque_*`, and comfy_kitchen's."""
     replayable: bool = False
     """Whether its artifacts do nothing but launch kernels on torch's current stream, as a CUDA graph requires."""
 

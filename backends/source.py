@@ -1,14 +1,61 @@
-"""Stands in for a version number of a backend's kernels and rewrites, which someone would forget to raise."""
+"""Stands in for a version number of the code that shapes artifacts, which someone would forget to raise."""
 
+import ast
 import functools
 import hashlib
+import io
+import re
+import tokenize
+from collections.abc import Iterable
 from pathlib import Path
+
+_ROOT = Path(__file__).resolve().parents[1]
+_SHARED_FOLDERS = ("worker", "contract")
+_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
+
+
+@functools.cache
+def _sources() -> dict[str, str]:
+    """Read once, so that they stay those of the running process when the checkout is updated under it."""
+    paths = [path for folder in (*_SHARED_FOLDERS, "backends") for path in (_ROOT / folder).rglob("*")]
+    found = {path.relative_to(_ROOT).as_posix(): path for path in paths if path.suffix in (".py", ".h", ".cpp")}
+    return {name: found[name].read_text(encoding="utf-8") for name in sorted(found)}
+
+
+def _digest(texts: Iterable[str]) -> str:
+    return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16]
+
+
+def checkout_digest() -> str:
+    """Equal in a server and its worker, unless Kiln was updated after the server's first call of this."""
+    return _digest(_sources().values())
 
 
 @functools.cache
 def source_digest(backend: str) -> str:
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).with_name(backend).rglob("*")):
-        if path.suffix in (".py", ".h", ".cpp"):
-            digest.update(path.read_text(encoding="utf-8").encode())
-    return digest.hexdigest()[:16]
+    """Of this backend's code and of what all backends share, without comments and docstrings."""
+
+    def shapes_artifacts(name: str) -> bool:
+        return name.startswith((*_SHARED_FOLDERS, f"backends/{backend}/")) or name.count("/") == 1
+
+    return _digest(_code_only(name, text) for name, text in _sources().items() if shapes_artifacts(name))
+
+
+@functools.cache
+def _code_only(name: str, text: str) -> str:
+    """Lines are cut from the text, since a dump of the syntax tree differs between Python's versions."""
+    lines = _python_lines(text) if name.endswith(".py") else _STRING_OR_COMMENT.sub(r"\1", text).split("\n")
+    return "\n".join(filter(None, map(str.rstrip, lines)))
+
+
+def _python_lines(text: str) -> list[str]:
+    lines = text.split("\n")
+    for token in tokenize.generate_tokens(io.StringIO(text).readline):
+        if token.type == tokenize.COMMENT:
+            row, column = token.start
+            lines[row - 1] = lines[row - 1][:column]
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant) and isinstance(node.value.value, str):
+            for row in range(node.lineno - 1, node.end_lineno or 0):
+                lines[row] = ""
+    return lines

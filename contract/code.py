@@ -1,12 +1,16 @@
 """Fingerprints of the functions and globals that a trace ran, which the server checks against its own."""
 
+import argparse
+import dis
+import functools
 import hashlib
 import os
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
-from .values import OPAQUE, encode_or_opaque
+from .values import OPAQUE, encode_or_opaque, parts_of
 
 STOCK = "stock"
 """The fingerprint of a function that the trace stands in for: any version will do, as long as it is ComfyUI's."""
@@ -14,6 +18,9 @@ ATTENTION = "attention"
 """The fingerprint of a name for the attention function: it must be ComfyUI's, and the one that Kiln's op calls."""
 
 _STOCK_PACKAGES = ("comfy", "comfy_kitchen", "torch")
+_NAMESPACES = (types.ModuleType, type, argparse.Namespace)
+_PROCESS_STATE = ("object", "member")
+"""Globals of these kinds, such as the state of the VRAM, rightly differ between the server and its worker."""
 
 
 def _code_text(code: types.CodeType) -> str:
@@ -42,7 +49,7 @@ def fingerprint(target: Any) -> str | None:
     if isinstance(target, (dict, list)):
         return None
     spec = encode_or_opaque(target)
-    return None if spec is OPAQUE else repr(spec)
+    return None if spec is OPAQUE or any(part[0] in _PROCESS_STATE for part in parts_of(spec)) else repr(spec)
 
 
 def is_stock(function: Any) -> bool:
@@ -56,3 +63,32 @@ def is_stock(function: Any) -> bool:
     if not function.__code__.co_filename.startswith(tuple(folder + os.sep for folder in folders)):
         return False
     return not hasattr(function, "__wrapped__") or is_stock(function.__wrapped__)
+
+
+@functools.cache
+def _dotted_names(code: types.CodeType) -> list[list[str]]:
+    """Each global that the code loads, with the attributes that it takes from it in a row."""
+    chains: list[list[str]] = []
+    is_open = False
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_GLOBAL":
+            chains.append([instruction.argval])
+            is_open = True
+        elif is_open and instruction.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            chains[-1].append(instruction.argval)
+        elif instruction.opname != "EXTENDED_ARG":
+            is_open = False
+    return chains
+
+
+def globals_read(code: types.CodeType, module: types.ModuleType) -> Iterator[tuple[str, Any]]:
+    """Each global that the code names, followed through modules and classes, and its value: `comfy.ops.cast_to`."""
+    for first, *attributes in _dotted_names(code):
+        if first not in vars(module):
+            continue
+        path, target = first, vars(module)[first]
+        for name in attributes:
+            if not (isinstance(target, _NAMESPACES) and hasattr(target, name)):
+                break
+            path, target = f"{path}.{name}", getattr(target, name)
+        yield path, target

@@ -34,7 +34,14 @@ def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 
 def all_finite(tensors: Sequence[torch.Tensor]) -> bool:
-    return all(bool(torch.isfinite(piece).all()) for tensor in tensors for piece in _pieces(tensor))
+    return all(map(_is_finite, tensors))
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    """A mean is finite only if all its terms are, and takes no copy. One that overflows gets a closer look."""
+    if tensor.is_floating_point() and math.isfinite(tensor.mean()):
+        return True
+    return all(torch.isfinite(piece).all() for piece in _pieces(tensor))
 
 
 def _norm(tensor: torch.Tensor) -> float:

@@ -18,6 +18,18 @@ ARTIFACT = "artifact"
 
 PATCH_TABLES = ("patches", "patches_replace")
 """The entries of `transformer_options` that hold other nodes' code by name. A missing table counts as empty."""
+ABSENT: Spec = ("absent",)
+"""In place of the value of an attribute that a module lacks."""
+STORED = "stored"
+"""In place of a dtype: the one that the weight is stored in."""
+
+Casts = dict[str, list[str] | None]
+"""By a layer's path, the dtypes in which it asks for its weight and bias, where these are not the inputs' own.
+
+None stands for a layer whose tensors the block reads directly, without ComfyUI's casts and patches.
+"""
+SOURCE = "source.txt"
+"""Holds the digest of the server's own copy of the code that it shares with the worker."""
 
 
 class Setup(TypedDict):
@@ -74,6 +86,8 @@ class Guards(TypedDict):
     keys: list[tuple[list[str], list[str]]]
     code: list[tuple[str, str, str]]
     sizes: list[Condition]
+    attributes: list[tuple[str, str, Spec]]
+    """Each that the block read: the dotted path of its module, its name, and its value or ABSENT."""
 
 
 def presence(table: Mapping[str, Any], name: str) -> str:

@@ -19,7 +19,12 @@ def serve(folder: Path) -> None:
     enable_stack_dumps()
     # At Python's default, collections take a quarter of the time that importing torch and its compiler does.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    from ..backends.source import checkout_digest
     from ..contract import messages
+
+    source = folder / messages.SOURCE
+    if not source.exists() or source.read_text(encoding="utf-8") != checkout_digest():
+        raise SystemExit("Kiln's files have changed since ComfyUI started. Restart ComfyUI.")
     from . import comfyui, errors, job, timing
 
     comfyui.start(messages.read(folder / messages.SETUP))

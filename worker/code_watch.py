@@ -1,20 +1,19 @@
 """Finds the methods and globals that a block runs, so that the server can tell when one was replaced."""
 
-import argparse
 import contextlib
-import dis
 import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ..contract import Uncompilable
-from ..contract.code import fingerprint
-from ..contract.values import reference
+from ..contract.code import fingerprint, globals_read
+from ..contract.objects import is_plain_class
+from ..contract.values import Spec, parts_of, reference, resolve
 
 _WATCHED = ("comfy.", "torch.nn.modules.")
 _CALL_MACHINERY = "torch.nn.modules.module"
-_NAMESPACES = (types.ModuleType, type, argparse.Namespace)
+_NAMED = ("namedtuple", "dataclass", "object", "closure", "reference")
 
 
 class CodeWatch:
@@ -35,11 +34,17 @@ class CodeWatch:
             if module.startswith(_WATCHED) and module != _CALL_MACHINERY:
                 self._ran[frame.f_code] = module
 
-    def guards(self, classes: Iterable[type], stand_ins: dict[int, str]) -> list[tuple[str, str, str]]:
-        """(module, dotted path, fingerprint) for each. Call it while the stand-ins, given by id, are installed."""
-        found: dict[tuple[str, str], Any] = {}
+    def guards(
+        self, classes: Iterable[type], values: Iterable[Spec], stand_ins: dict[int, str]
+    ) -> list[tuple[str, str, str]]:
+        """(module, dotted path, fingerprint) for each. Call it while the stand-ins, given by id, are installed.
+
+        `classes` are those of the block's modules, and `values` its arguments and the attributes that it read.
+        """
+        names = {(part[1][0], part[1][1]) for spec in values for part in parts_of(spec) if part[0] in _NAMED}
+        found: dict[tuple[str, str], Any] = {name: resolve(*name) for name in names}
         for code, module in self._ran.items():
-            for path, target in _globals_read(code, sys.modules[module]):
+            for path, target in globals_read(code, sys.modules[module]):
                 found[module, path] = target
         helpers = [target for target in found.values() if isinstance(target, type)]
         for cls in {base for used in (*classes, *helpers) for base in used.__mro__}:
@@ -63,7 +68,9 @@ class CodeWatch:
         for name in dir(cls):
             method = getattr(cls, name, None)
             # The server's layers may take the path through `super().forward`, which the trace never does.
-            if name == "forward" or (isinstance(method, types.FunctionType) and method.__code__ in self._ran):
+            has_run = name == "forward" or (isinstance(method, types.FunctionType) and method.__code__ in self._ran)
+            # A module's class attributes are described with its own, and so need no guard here.
+            if has_run or (is_plain_class(cls) and not callable(method) and not name.startswith("__")):
                 yield (module, f"{qualname}.{name}"), method
 
 
@@ -75,21 +82,12 @@ def _literals(constants: Iterable[Any]) -> Iterator[str]:
             yield constant
 
 
-def _globals_read(code: types.CodeType, module: types.ModuleType) -> Iterator[tuple[str, Any]]:
-    """Each global that the code names, followed through modules and classes: `comfy.ops.cast_to`."""
-    path: list[str] = []
-    target: Any = None
-    for instruction in dis.get_instructions(code):
-        name = instruction.argval
-        if instruction.opname == "EXTENDED_ARG":
-            continue
-        follows = instruction.opname in ("LOAD_ATTR", "LOAD_METHOD")
-        if path and follows and isinstance(target, _NAMESPACES) and hasattr(target, name):
-            path.append(name)
-            target = getattr(target, name)
-            continue
-        if path:
-            yield ".".join(path), target
-            path = []
-        if instruction.opname == "LOAD_GLOBAL" and name in vars(module):
-            path, target = [name], vars(module)[name]
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """An artifact serves whichever attention kernel the user chose, so that kernel's code is no guard."""
+    observer = sys.getprofile()
+    sys.setprofile(None)
+    try:
+        yield
+    finally:
+        sys.setprofile(observer)

@@ -6,6 +6,8 @@ import subprocess
 from collections.abc import Iterator
 
 import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ..watchdog import describe_exit, reports_full_disk
 
@@ -19,6 +21,7 @@ _SIGNS = (
 )
 _ERROR_LINE = re.compile(r"\berror( [A-Z]+\d+)?:", re.I)
 _LONGEST_LINE = 400
+_DATA_DEPENDENCE = (DataDependentOutputException, DynamicOutputShapeException, GuardOnDataDependentSymNode)
 
 
 class MismatchError(Exception):
@@ -44,8 +47,9 @@ def _lines(error: BaseException) -> list[str]:
     return [line for line in readable if line]
 
 
-def is_lack_of_resources(error: Exception) -> bool:
-    return describe(error)["kind"] in ("memory", "disk")
+def depends_on_data(error: Exception) -> bool:
+    """Whether a trace failed because the block looks at its tensors' values, which holds on every machine."""
+    return any(isinstance(cause, _DATA_DEPENDENCE) for cause in _chain(error))
 
 
 def describe(error: Exception) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """One build, from the request to an artifact that has run once."""
 
-import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,8 +7,6 @@ from typing import Any
 import torch
 
 from .. import backends
-from ..backends.attention import opaque_attention
-from ..backends.opaque_linear import opaque_linear
 from ..contract import Uncompilable, messages
 from ..contract.comparison import all_finite, compare
 from . import errors
@@ -19,8 +16,10 @@ from .size_guards import size_guards
 from .trace import Trace
 
 _CALLS_BACK = {
-    opaque_linear: "layers that have their own way to multiply",
-    opaque_attention: "the attention function that was chosen",
+    "kiln::opaque_linear": "layers that have their own way to multiply",
+    "kiln::opaque_attention": "the attention function that was chosen",
+    "kiln::opaque_call": "a bypass LoRA or one of comfy_kitchen's kernels",
+    "comfy_kitchen::": "comfy_kitchen's kernels",
 }
 
 
@@ -36,16 +35,17 @@ def run(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], None])
     try:
         expected = trace.run_eager()
         program = trace.export(task["dynamic"])
-        _require_callable(program, task)
     except Uncompilable as reason:
         return {"guards": trace.guards(), "declined": str(reason)}
     except Exception as error:
-        # Static sizes may still work, and so may another machine.
-        if any(task["dynamic"]) or errors.is_lack_of_resources(error):
+        # Static sizes may still work. And a decline is kept for good, which a passing fault must not be.
+        if any(task["dynamic"]) or not errors.depends_on_data(error):
             raise
-        traceback.print_exc()
-        return {"guards": trace.guards(), "declined": f"it cannot be traced ({errors.describe(error)['detail']})"}
-    casts_to_input = trace.casts_to_input(program)
+        return {"guards": trace.guards(), "declined": "what it does depends on the values in its tensors"}
+    called = _called_back(program)
+    if called and not backends.backend(task["backend"]).recipes(trace.device, task["target"])[0].calls_back:
+        return {"guards": trace.guards(), "declined": f"this backend cannot call {called}", "calls_back": True}
+    casts = trace.casts(program)
     precision = task.get("precision", "model")
     lower_precision(program, precision)
     tensors, input_count = [*trace.inputs, *trace.weights], len(trace.inputs)
@@ -70,18 +70,16 @@ def run(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], None])
         "guards": {**trace.guards(), "sizes": sizes},
         "recipe": task["recipe"],
         "handle": handle,
-        "casts_to_input": casts_to_input,
+        "casts": casts,
+        "calls_back": called is not None,
         **trace.results,
     }
 
 
-def _require_callable(program: torch.export.ExportedProgram, task: messages.BuildTask) -> None:
-    """Only a trace tells what a block calls."""
-    device = torch.device(task["request"]["device"])
-    for op, name in _CALLS_BACK.items():
-        is_called = program.graph.find_nodes(op="call_function", target=op)
-        if is_called and not backends.backend(task["backend"]).recipes(device, task["target"])[0].calls_back:
-            raise Uncompilable(f"this backend cannot call {name}")
+def _called_back(program: torch.export.ExportedProgram) -> str | None:
+    """The first thing that only Python can do for this block. Only a trace tells."""
+    names = [node.target.name() for node in program.graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
+    return next((what for start, what in _CALLS_BACK.items() if any(name.startswith(start) for name in names)), None)
 
 
 def _try(

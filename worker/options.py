@@ -18,6 +18,8 @@ Path = tuple[str, ...]
 _WRITES = "it writes to transformer_options"
 _NEVER_WRITTEN = (*PATCH_TABLES, "block")
 """The server's guards find a block's patches by these."""
+_SINGLETONS = ("bool", "dtype", "member", "reference")
+"""A block may test these with `is`, which a hidden value cannot notice. So asking for one is guarded as a use."""
 _POSITIONS = (("block",), ("block_index",))
 _USES = (
     "bool len iter contains call eq ne lt le gt ge int float index str format neg abs setitem "
@@ -73,6 +75,7 @@ class Reads:
         self._keys: dict[Path, list[str]] = {}
         self._looped = False
         self._has_copy = False
+        self._is_listed = False
         self._written: dict[str, Any] = {}
 
     def options(self) -> dict[str, Any]:
@@ -96,7 +99,7 @@ class Reads:
 
     def guards(self, literals: set[str]) -> Guards:
         """`literals` are the names in the block's code. Once it has copied the options, it may look up any of them."""
-        if self._looped:
+        if self._looped or self._is_listed:
             options = self._table((), self._described)
             for name in literals:
                 options.get(name)
@@ -106,6 +109,7 @@ class Reads:
             "keys": [(list(path), names) for path, names in sorted(self._keys.items())],
             "code": [],
             "sizes": [],
+            "attributes": [],
         }
 
     def _table(self, path: Path, described: dict[str, Any]) -> dict[str, Any]:
@@ -114,7 +118,7 @@ class Reads:
             here = (*path, name)
             if not path and name in PATCH_TABLES:
                 entries[name] = self._table(here, spec)
-            elif here in self._values or spec[0] == "NoneType":
+            elif here in self._values or spec[0] in ("NoneType", *_SINGLETONS):
                 entries[name] = decode(spec)
             else:
                 entries[name] = Hidden(here)
@@ -124,9 +128,13 @@ class Reads:
                 listed()
             elif path or not (name in PATCH_TABLES or isinstance(name, _Listed) or name in self._written):
                 self._presence[(*path, name)] = presence(entries, name)
+                if not path and name in described and described[name][0] in _SINGLETONS:
+                    self._values[(name,)] = frozen(described[name])
 
         def listed() -> None:
             self._keys[path] = sorted(entries)
+            # Its values are out in the open now, and the block may pick any that its code names.
+            self._is_listed |= not path
 
         def looped() -> None:
             if path:

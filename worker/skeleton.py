@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from ..backends.opaque_call import ADAPTER, describe_call, opaque_call
 from ..backends.opaque_linear import Layer, opaque_linear
-from ..contract.values import OPAQUE, decode, dtype_name, frozen, resolve
+from ..contract.values import OPAQUE, Spec, decode, dtype_name, frozen, resolve
 from .options import Hidden
 
 Slot = tuple[dict[str, Any], str]
@@ -36,6 +37,12 @@ def _random_linear(in_features: int, out_features: int, device: torch.device) ->
     return lambda input: torch.nn.functional.linear(input, weight(input.dtype))
 
 
+def _with_adapter(forward: Layer, path: str, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """A bypass LoRA stays with the server, so that its rank, strength and kind are no part of the artifact."""
+    result: torch.Tensor = opaque_call([input, forward(input, *args, **kwargs)], describe_call(ADAPTER, path))[0]
+    return result
+
+
 class Skeleton:
     def __init__(self, description: dict[str, Any], device: torch.device) -> None:
         self._device = device
@@ -44,7 +51,11 @@ class Skeleton:
         """The module that holds each weight."""
         self.opaque_layers: list[Layer] = []
         """Exact ones, in place of those that only the server has."""
-        self.module = self._build(description)
+        self.described: dict[torch.nn.Module, tuple[str, dict[str, Spec]]] = {}
+        """Each module's dotted path, and the specs of its attributes."""
+        self.paths: dict[int, str] = {}
+        """By id, of the modules and of the attributes that are objects. A call out of the artifact may pass them on."""
+        self.module = self._build(description, "")
 
     def bind(self, weights: Sequence[torch.Tensor]) -> None:
         for (table, name), weight in zip(self._slots, weights, strict=True):
@@ -55,7 +66,7 @@ class Skeleton:
         tables = [table for part in self.module.modules() for table in (vars(part), part._buffers, part._parameters)]
         return [{name: id(value) for name, value in table.items()} for table in tables]
 
-    def _build(self, description: dict[str, Any]) -> torch.nn.Module:
+    def _build(self, description: dict[str, Any], path: str) -> torch.nn.Module:
         if "opaque" in description:
             layer = _OpaqueLinear(len(self.opaque_layers), description)
             self.opaque_layers.append(_random_linear(layer.in_features, layer.out_features, self._device))
@@ -65,8 +76,13 @@ class Skeleton:
             raise TypeError(f"{cls.__name__} is not a module")
         module: torch.nn.Module = object.__new__(cls)
         torch.nn.Module.__init__(module)
+        self.described[module], self.paths[id(module)] = (path, description["attributes"]), path
         for name, spec in description["attributes"].items():
-            vars(module)[name] = Hidden(("its attribute", name)) if frozen(spec) == OPAQUE else decode(spec)
+            value = vars(module)[name] = Hidden(("its attribute", name)) if frozen(spec) == OPAQUE else decode(spec)
+            if spec[0] in ("opaque", "object", "dataclass"):
+                self.paths[id(value)] = f"{path}.{name}".lstrip(".")
+        if description.get("adapted"):
+            vars(module)["forward"] = functools.partial(_with_adapter, module.forward, path)
         if hasattr(cls, "comfy_cast_weights"):
             # With matching dtypes the cast is nothing, so one trace serves resident and offloaded layers alike.
             vars(module)["comfy_cast_weights"] = True
@@ -77,7 +93,7 @@ class Skeleton:
                 self._slots.append((table, name))
                 self.owners.append(module)
         for name, child in description["children"]:
-            module._modules[name] = child and self._build(child)
+            module._modules[name] = child and self._build(child, f"{path}.{name}".lstrip("."))
         return module
 
 

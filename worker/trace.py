@@ -1,6 +1,7 @@
 """Runs a block as a pure function of its inputs and weights: once in eager, watched, and once for export."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch
 from ..backends.opaque_linear import CALL_LAYERS
 from ..contract import Uncompilable
 from ..contract.carry import Position, Window, find_carry, with_carry
-from ..contract.messages import Guards, Request
-from ..contract.values import decode, encode
+from ..contract.messages import STORED, Casts, Guards, Request
+from ..contract.values import decode, dtype_name, encode
+from .attribute_watch import AttributeWatch
 from .code_watch import CodeWatch
 from .options import Reads, ValueNeeded
 from .skeleton import Skeleton, random_tensors
@@ -40,7 +42,8 @@ class Trace:
         CALL_LAYERS.set(self._skeleton.opaque_layers)
         # An attention override would miss what the server sets only after the call.
         self._reads = Reads(request["options"], may_write=not request["opaque_attention"])
-        self._stand_ins = StandIns(request["opaque_attention"])
+        self._stand_ins = StandIns(request["opaque_attention"], self._skeleton.paths)
+        self._attributes = AttributeWatch(self._skeleton.described)
         self._code = CodeWatch()
         self._code_guards: list[tuple[str, str, str]] = []
         self.results: dict[str, Any] = {}
@@ -52,7 +55,8 @@ class Trace:
                 return self._run_revealing_options()
             finally:
                 classes = {type(part) for part in self._skeleton.module.modules()}
-                self._code_guards = self._code.guards(classes, self._stand_ins.marks)
+                values = [self._call, *(spec for *_, spec in self._attributes.guards())]
+                self._code_guards = self._code.guards(classes, values, self._stand_ins.marks)
 
     @contextlib.contextmanager
     def eager(self) -> Iterator[Callable[[], object]]:
@@ -73,27 +77,36 @@ class Trace:
         shapes = torch.export.ShapesCollection()
         for tensor, dimensions in zip(self.inputs, dynamic, strict=True):
             shapes[tensor] = dict.fromkeys(dimensions, torch.export.Dim.AUTO)
-        with self._stand_ins.installed():
-            exported = torch.export.export(
-                Function(self._run), tensors, dynamic_shapes=shapes if any(dynamic) else None, strict=False
-            )
+        try:
+            with self._stand_ins.installed():
+                exported = torch.export.export(
+                    Function(self._run), tensors, dynamic_shapes=shapes if any(dynamic) else None, strict=False
+                )
+        except ValueNeeded as needed:
+            raise Uncompilable(f"it uses {' '.join(needed.path)} only while it is traced") from None
         if exported.constants:
             raise Uncompilable("it makes tensors from Python data")
         return exported
 
     def guards(self) -> Guards:
-        return {**self._reads.guards(self._code.literals()), "code": self._code_guards}
+        return {
+            **self._reads.guards(self._code.literals()),
+            "code": self._code_guards,
+            "attributes": self._attributes.guards(),
+        }
 
-    def casts_to_input(self, program: torch.export.ExportedProgram) -> bool:
-        """Whether every ComfyUI layer in use took its weights in the inputs' dtype, as the server would cast."""
-        dtype = next((tensor.dtype for tensor in self.inputs if tensor.is_floating_point()), None)
+    def casts(self, program: torch.export.ExportedProgram) -> Casts:
+        """How the server must take the weights of ComfyUI's layers when these are offloaded or patched."""
+        usual = next(dtype_name(tensor.dtype) for tensor in self.inputs if tensor.is_floating_point())
         weights = program.graph.find_nodes(op="placeholder")[len(self.inputs) :]
-        in_use = {owner for owner, node in zip(self._skeleton.owners, weights, strict=True) if node.users}
-        return all(
-            self._stand_ins.casts.get(part) == {dtype}
-            for part in in_use
-            if hasattr(part, "comfy_cast_weights") and getattr(part, "weight", None) is not None
-        )
+        in_use = [owner for owner, node in zip(self._skeleton.owners, weights, strict=True) if node.users]
+        found: Casts = {}
+        for layer in in_use:
+            if hasattr(layer, "comfy_cast_weights") and getattr(layer, "weight", None) is not None:
+                asked = [_widest(dtypes) for dtypes in zip(*self._stand_ins.casts[layer], strict=True)]
+                if asked != [usual, usual]:
+                    found[self._skeleton.described[layer][0]] = asked or None
+        return found
 
     def _run_revealing_options(self) -> tuple[torch.Tensor, ...]:
         while True:
@@ -115,15 +128,15 @@ class Trace:
             window, cursor = Window(arguments[carried]), [Position()]
             args, kwargs = with_carry(args, kwargs, carried, window, cursor)
             del arguments[carried : carried + 2]
-        arguments = [value for value in arguments if value is not options]
         versions = [tensor._version for tensor in inputs]
         # Symbolic sizes cannot be encoded, and the eager run has already answered.
         watched = not torch.compiler.is_exporting()
-        before = watched and (encode(arguments, list(inputs)), self._skeleton.state())
+        before = watched and (encode(arguments, list(inputs), options), self._skeleton.state())
 
-        returned = self._skeleton.module.forward(*args, **kwargs)
+        with self._attributes.watching():
+            returned = self._skeleton.module.forward(*args, **kwargs)
 
-        if watched and (encode(arguments, list(inputs)), self._skeleton.state()) != before:
+        if watched and (encode(arguments, list(inputs), options), self._skeleton.state()) != before:
             raise Uncompilable("it keeps state between calls")
         if carried is not None:
             returned = returned, window.slots, cursor[0].offset
@@ -135,3 +148,8 @@ class Trace:
         # Only the export tells a size that varies from a number.
         self.results["options_set"] = self._reads.writes(tensors[: len(self.inputs)])
         return tuple(tensor.contiguous() for tensor in (*(inputs[index] for index in written), *known[len(inputs) :]))
+
+
+def _widest(dtypes: tuple[Any, ...]) -> str:
+    """The artifact casts it again for each use."""
+    return STORED if None in dtypes else dtype_name(functools.reduce(torch.promote_types, dtypes))

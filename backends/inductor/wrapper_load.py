@@ -10,6 +10,7 @@ import torch
 
 from ..attention import call_as_the_block_did, run_chosen_kernel
 from ..interface import Handle, Program
+from ..opaque_call import call_out
 from ..opaque_linear import call_layer
 from .cpu.calls import NAMESPACE, Kernels
 from .library import Library
@@ -54,6 +55,7 @@ def wrapper_globals() -> dict[str, Any]:
         # Kiln's ops are Python, and a way through torch's dispatcher and back takes longer than a kernel's launch.
         "kiln_attention": run_chosen_kernel,
         "kiln_opaque_attention": call_as_the_block_did,
+        "kiln_opaque_call": call_out,
         "kiln_opaque_linear": call_layer,
         "assert_tensor_metadata": _assert_tensor_metadata,
         **{name: getattr(_guards, name) for name in dir(_guards) if name.startswith(("assert_", "copy_"))},

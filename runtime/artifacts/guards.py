@@ -68,6 +68,14 @@ def _describe(value: Any) -> Spec:
     return OPAQUE if "'str'" in repr(spec) or "'dict'" in repr(spec) else spec
 
 
+def changed_attribute(guards: messages.Guards, attributes: Mapping[str, Mapping[str, Spec]]) -> str | None:
+    """The name of one that the trace read and that differs in this block. The block's snapshot watches from then on."""
+    for path, name, spec in guards.get("attributes", ()):
+        if attributes.get(path, _NOTHING).get(name, messages.ABSENT) != frozen(spec):
+            return name
+    return None
+
+
 class Guards:
     def __init__(self, guards: messages.Guards, *, numbers_blocks: bool = False) -> None:
         """With `numbers_blocks` the region sets `block_index` itself, so the call's own says nothing."""
@@ -116,23 +124,28 @@ class Guards:
     def code_miss(self) -> Miss | None:
         """Fingerprints are only taken again when some name has come to mean another object."""
         if self._bindings is None or self._attention is not host.attention_function() or not self._bindings.hold():
+            code = self._code
+            if any(mark == ATTENTION for *_, mark in code):
+                # The trace stopped at the attention function, since any exact kernel will do.
+                code = [*code, *((module, path, STOCK) for module, path in host.functions_behind_attention())]
             try:
-                bindings = Bindings((module, path) for module, path, _ in self._code)
+                bindings = Bindings((module, path) for module, path, _ in code)
             except (KeyError, AttributeError):
                 return Miss("ComfyUI's code changed", foreign=False)
-            self._code_miss = self._compare_code()
+            self._code_miss = _compare_code(code)
             self._bindings, self._attention = bindings, host.attention_function()
         return self._code_miss
 
-    def _compare_code(self) -> Miss | None:
-        changed = None
-        for module, path, mark in self._code:
-            target = attrgetter(path)(sys.modules[module])
-            if mark == ATTENTION and not (is_stock(target) and target is host.attention_function()):
-                return Miss("another pack replaced the attention function", foreign=True)
-            if is_stock(target) if mark in (STOCK, ATTENTION) else fingerprint(target) == mark:
-                continue
-            if callable(target) and not is_stock(target):
-                return Miss(f"another pack replaced {path}", foreign=True)
-            changed = changed or Miss(f"{path} in {module} changed", foreign=False)
-        return changed
+
+def _compare_code(code: list[tuple[str, str, str]]) -> Miss | None:
+    changed = None
+    for module, path, mark in code:
+        target = attrgetter(path)(sys.modules[module])
+        if mark == ATTENTION and not (is_stock(target) and target is host.attention_function()):
+            return Miss("another pack replaced the attention function", foreign=True)
+        if is_stock(target) if mark in (STOCK, ATTENTION) else fingerprint(target) == mark:
+            continue
+        if callable(target) and not is_stock(target):
+            return Miss(f"another pack replaced {path}", foreign=True)
+        changed = changed or Miss(f"{path} in {module} changed", foreign=False)
+    return changed

@@ -1,19 +1,24 @@
 """Describes a module without its weights."""
 
+import functools
 import inspect
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from ...backends.opaque_call import LiveBlock
 from ...contract import Uncompilable, digest
 from ...contract.code import is_stock
-from ...contract.values import OPAQUE, encode_or_opaque, reference
+from ...contract.messages import Casts
+from ...contract.objects import inner_code
+from ...contract.values import OPAQUE, Spec, encode_or_opaque, reference
 from .. import host
 from .capture import layer_kind, may_multiply_its_own_way, weight_names
-from .snapshot import Snapshot, is_setting
-from .swap import unswapped
+from .snapshot import Snapshot, class_settings, class_tables, is_setting
+from .swap import Forward, unswapped
 from .weights import Weights
 
 _NUMBERING = re.compile(r"(layer|block)_(id|idx|index|num)")
@@ -32,30 +37,75 @@ def _is_unused_number(cls: type, name: str) -> bool:
     return not any(name in method.__code__.co_names for key, method in methods if key != "__init__")
 
 
+@functools.cache
+def _names_in_code(cls: type) -> frozenset[object]:
+    methods = [getattr(value, "fget", value) for table in class_tables(cls) for value in table.values()]
+    functions = [inspect.unwrap(method) for method in methods if inspect.isfunction(method)]
+    codes = [code for each in filter(inspect.isfunction, functions) for code in (each.__code__, *inner_code(each))]
+    return frozenset(name for code in codes for name in (*code.co_names, *code.co_consts) if isinstance(name, str))
+
+
+def _replaced_by(function: Any) -> str:
+    return "one of ComfyUI's nodes" if is_stock(function) else "another pack"
+
+
 class Block:
-    def __init__(self, module: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
-        """`dtype` and `device` are those of its inputs, by which some layers choose how they multiply."""
+    def __init__(
+        self, module: nn.Module, dtype: torch.dtype, device: torch.device, forward: Forward | None = None
+    ) -> None:
+        """`dtype` and `device` are those of its inputs, by which some layers choose how they multiply.
+
+        `forward` is what Kiln is called in place of. Whatever has wrapped the module since runs around Kiln.
+        """
+        self.forward = forward or module.forward
         self._root = module
         self._snapshot = Snapshot(module)
         self.weights = Weights(dtype, device)
+        self.attributes: dict[str, dict[str, Spec]] = {}
+        """By the dotted path of their module."""
+        self.casts: Casts = {}
+        self._adapters: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {}
+        self.live = LiveBlock(module, self._adapters)
         self.obstacle: str | None = None
         """Why it cannot be compiled as a whole."""
         try:
-            self.skeleton = self._describe(module)
+            self.skeleton = self._describe(module, "")
         except Uncompilable as reason:
             self.obstacle, self.skeleton = str(reason), {}
         self.digest = digest(self.skeleton)
 
+    @property
+    def calls_back(self) -> bool:
+        """Whether its artifact must call Python, as far as that can be told without a trace."""
+        return bool(self._adapters or self.weights.opaque_layers)
+
     def resume(self) -> bool:
         """Whether it can serve another run. Class patches and the ways in which layers multiply need a new look."""
-        return self.obstacle is None and self._snapshot.holds() and self.weights.resume()
+        return self.obstacle is None and not self._adapters and self._snapshot.holds() and self.weights.resume()
 
     def is_current(self, dtype: torch.dtype, device: torch.device) -> bool:
         return dtype == self.weights.dtype and device == self.weights.device and self._snapshot.holds()
 
-    def _describe(self, module: nn.Module) -> dict[str, Any]:
-        self._require_untouched(module)
-        cls = type(module)
+    def cast_as(self, casts: Casts) -> None:
+        self.casts = casts
+        self.weights.cast_as({self._root.get_submodule(path): dtypes for path, dtypes in casts.items()})
+
+    def _describe(self, module: nn.Module, path: str) -> dict[str, Any]:
+        forward = self.forward if module is self._root else unswapped(module.forward)
+        hooks = host.bypass_hooks(module, forward)
+        self._require_untouched(module, None if hooks else forward)
+        if hooks and not host.only_add_to_result(hooks):
+            return self._describe_as_opaque(module, Uncompilable("a bypass LoRA changes the input of a layer"))
+        description = self._describe_module(module, path)
+        self.attributes[path] = description.get("attributes", {})
+        # An opaque layer is called with its hooks.
+        if hooks and "opaque" not in description:
+            self._adapters[path] = host.as_addition(hooks, forward)
+            description["adapted"] = True
+        return description
+
+    def _describe_module(self, module: nn.Module, path: str) -> dict[str, Any]:
+        cls: type = type(module)
         kind = layer_kind(module)
         try:
             name = reference(cls)
@@ -65,11 +115,12 @@ class Block:
             raise
         if kind and may_multiply_its_own_way(module, kind):
             return self._describe_as_plain_layer(module, kind)
-        if not is_stock(cls.forward):
+        if not is_stock(type(module).forward):
             raise Uncompilable(f"another pack replaced {cls.__name__}.forward")
 
-        settings = {key: value for key, value in vars(module).items() if is_setting(key)}
-        loose = {key: value for key, value in settings.items() if torch.is_tensor(value)}
+        own = {key: value for key, value in vars(module).items() if is_setting(key)}
+        settings = {key: table[key] for table in class_tables(cls) for key in class_settings(table)} | own
+        loose = {key: value for key, value in own.items() if torch.is_tensor(value) and self._may_read(key)}
         # Under dynamic VRAM a missing bias is a plain attribute, and otherwise an empty parameter.
         lacks_bias = bool(kind) and "bias" in settings and settings["bias"] is None
         if lacks_bias:
@@ -91,34 +142,45 @@ class Block:
             },
             "tensors": tensors,
             "children": [
-                (key, None if child is None else self._describe(child)) for key, child in module._modules.items()
+                (key, None if child is None else self._describe(child, f"{path}.{key}".lstrip(".")))
+                for key, child in module._modules.items()
             ],
         }
 
+    def _may_read(self, name: str) -> bool:
+        """A tensor that the block's code does not name was left by other code, and is no input of the artifact."""
+        classes: set[type] = set(map(type, self._root.modules()))
+        return any(name in _names_in_code(cls) for cls in classes)
+
     def _describe_as_plain_layer(self, layer: nn.Module, kind: str) -> dict[str, Any]:
-        present = weight_names(layer)
         try:
             self.weights.add_captured(layer, kind)
-        except Uncompilable:
-            if kind != "Linear" or layer is self._root:
-                raise
-            self.weights.opaque_layers.append(layer)
-            return {"opaque": [layer.in_features, layer.out_features], "has": present}
+        except Uncompilable as reason:
+            return self._describe_as_opaque(layer, reason)
         plain = host.plain_layer_class(kind)
         wanted = (*getattr(plain, "__constants__", ()), "training", "_reversed_padding_repeated_twice")
         return {
             "class": reference(plain),
             "attributes": {key: encode_or_opaque(vars(layer)[key]) for key in wanted if key in vars(layer)},
-            "tensors": [("_parameters", key, key in present) for key in ("weight", "bias")],
+            "tensors": [("_parameters", key, key in weight_names(layer)) for key in ("weight", "bias")],
             "children": [],
         }
 
-    def _require_untouched(self, module: nn.Module) -> None:
+    def _describe_as_opaque(self, layer: nn.Module, reason: Uncompilable) -> dict[str, Any]:
+        """Only a linear layer within a block can be called from its artifact. Any other raises `reason`."""
+        if layer_kind(layer) != "Linear" or layer is self._root:
+            raise reason
+        self.weights.opaque_layers.append(layer)
+        return {"opaque": [layer.in_features, layer.out_features], "has": weight_names(layer)}
+
+    def _require_untouched(self, module: nn.Module, forward: Forward | None) -> None:
+        """`forward` is None if it has been accounted for."""
         name = type(module).__name__
         if module is not self._root and (module._forward_hooks or module._forward_pre_hooks):
             raise Uncompilable(f"a hook is registered on its {name}")
-        for key, value in vars(module).items():
-            if key == "forward" and module is self._root:
+        for key, value in {**vars(module), "forward": forward}.items():
+            if key == "forward" and forward is None:
                 continue
             if callable(getattr(type(module), key, None)) and not is_own_method(module, key, unswapped(value)):
-                raise Uncompilable(f"another pack replaced {key} on its {name}")
+                where = f"its {key}" if module is self._root else f"{key} on its {name}"
+                raise Uncompilable(f"{_replaced_by(unswapped(value))} replaced {where}")

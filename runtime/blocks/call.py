@@ -13,12 +13,14 @@ import torch
 
 from ...contract import Uncompilable
 from ...contract.carry import WINDOW, find_carry
-from ...contract.values import OPTIONS_SLOT, PLAIN_TENSORS, Spec, decode, encode
+from ...contract.values import OPTIONS_SLOT, PLAIN_TENSORS, Spec, decode, encode_call, parts_of
 from .. import host
 from .weights import tensor_guards
 
 _OPTIONS = "transformer_options"
 _CUDA_ALIGNMENT = 16
+_MOST_VECTORS = 32
+"""A matrix with more rows holds tokens, and not one vector for each sample."""
 _traits = attrgetter("shape", "dtype", "__class__", "device")
 
 
@@ -42,7 +44,10 @@ class Form:
             if device != self.device or 0 in shape:
                 raise Uncompilable("one of its inputs is empty or on another device")
         # With a vector per sample, as in a time embedding, reading the weights is all the work.
-        self.is_light = all(len(shape) <= 2 for shape, _ in self.layout)
+        self.is_light = all(
+            len(shape) < 2 or (len(shape) == 2 and shape[0] <= _MOST_VECTORS) for shape, _ in self.layout
+        )
+        self.sizes = "×".join(map(str, next(shape for shape, dtype in self.layout if dtype == self.dtype)))
         self.has_bool_mask = torch.bool in dtypes
         self.guards: Any = None
         """On the tensors of the latest call that was looked up."""
@@ -71,15 +76,16 @@ def _outline(cls: type, kinds: tuple[type, ...], keywords: tuple[str, ...]) -> _
     if any(kind not in (torch.Tensor, NoneType) for at, kind in enumerate(kinds) if at != options_at):
         return _Outline(options_at, is_tensor, None)
     stand_ins = [torch.empty(0) if each else None for each in is_tensor]
-    return _Outline(options_at, is_tensor, _encode_call(stand_ins, keywords, options_at, []))
+    return _Outline(options_at, is_tensor, _encode_call(stand_ins, keywords, options_at)[0])
 
 
 def _encode_call(
-    arguments: list[Any], keywords: Collection[str], options_at: int | None, tensors: list[torch.Tensor]
-) -> Spec:
+    arguments: list[Any], keywords: Collection[str], options_at: int | None
+) -> tuple[Spec, list[torch.Tensor]]:
     values = [OPTIONS_SLOT if at == options_at else value for at, value in enumerate(arguments)]
     count = len(values) - len(keywords)
-    return encode((tuple(values[:count]), dict(zip(keywords, values[count:], strict=True))), tensors)
+    options = None if options_at is None else arguments[options_at]
+    return encode_call((tuple(values[:count]), dict(zip(keywords, values[count:], strict=True))), options)
 
 
 class Call:
@@ -97,8 +103,7 @@ class Call:
                 slots, cursor = arguments[position : position + 2]
                 self._carry = position, slots, cursor
                 arguments[position : position + 2] = slots[cursor[0] : cursor[0] + WINDOW], [0]
-            self.tensors = []
-            spec = _encode_call(arguments, kwargs, options_at, self.tensors)
+            spec, self.tensors = _encode_call(arguments, kwargs, options_at)
         if (form := likely) is None or form.spec != spec or not form.guards.check(*self.tensors):
             form = _form(spec, *map(_traits, self.tensors))
             form.guards = tensor_guards(self.tensors)
@@ -132,17 +137,9 @@ class Call:
         names = ["input"] * len(self.tensors)
         positional, keywords = self.spec[1][1:], self.spec[2][1:]
         for name, spec in reversed([*zip(parameter_names(cls), positional, strict=False), *keywords]):
-            for index in _tensor_indices(spec):
+            for _, index in (part for part in parts_of(spec) if part[0] in ("tensor", "length")):
                 names[index] = "input" if name in ("args", "kwargs") else name
         return names
-
-
-def _tensor_indices(spec: Any) -> list[int]:
-    if not isinstance(spec, tuple):
-        return []
-    if len(spec) == 2 and spec[0] in ("tensor", "length") and isinstance(spec[1], int):
-        return [spec[1]]
-    return [index for part in spec for index in _tensor_indices(part)]
 
 
 def as_program_inputs(tensors: Sequence[torch.Tensor], weights: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -39,6 +39,11 @@ def is_lone_product(region: nn.Module) -> bool:
     return len(layers) == 1 and layer_kind(layers[0]) in ("Linear", "Conv1d", "Conv2d", "Conv3d")
 
 
+def has_other_entries(region: nn.Module) -> bool:
+    """Whether its model may run it through a method such as `forward_pose`, and never call its `forward`."""
+    return bool(region._modules) and any(name.startswith("forward_") for name in dir(type(region)))
+
+
 def _is_callable(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
@@ -57,6 +62,22 @@ def _is_heavy(module: nn.Module) -> bool:
 def find_regions(model: nn.Module) -> list[nn.Module]:
     """The largest heavy modules below `model` that hold no stack of several blocks."""
     return list(dict.fromkeys(_regions_below(model)))
+
+
+class ModelTree:
+    """A model's regions, for as long as no module is added, removed or replaced around them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.regions = find_regions(model)
+        within = {part for region in self.regions for part in region.modules()}
+        self.others = [module for module in model.modules() if module is not model and module not in within]
+        """Below the model, those that are in no region."""
+        self.has_compiled_parts = any(map(_is_torch_compiled, self.others))
+        self._tables = [module._modules for module in (model, *self.others)]
+        self._children = list(map(dict, self._tables))
+
+    def holds(self) -> bool:
+        return self._tables == self._children
 
 
 def _regions_below(module: nn.Module) -> Iterator[nn.Module]:

@@ -1,6 +1,7 @@
 """Notices any change to a module but that of its weights. It is asked at each call, so its loops are left to C."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import is_dataclass
 from operator import getitem
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...contract.values import OPAQUE, decode, encode_or_opaque
+from ...contract.values import OPAQUE, decode, encode_or_opaque, parts_of
 from .. import host
 from .swap import unswapped
 
@@ -17,7 +18,23 @@ _TORCH_ATTRIBUTES = frozenset(vars(nn.Module())) - {"training"}
 
 @functools.cache
 def is_setting(name: str) -> bool:
-    return name not in _TORCH_ATTRIBUTES and name != "forward" and not host.is_loader_attribute(name)
+    return (
+        name not in _TORCH_ATTRIBUTES
+        and name != "forward"
+        and not (name.startswith("__") or host.is_loader_attribute(name))
+    )
+
+
+def class_tables(cls: type) -> list[Mapping[str, Any]]:
+    """The attributes of a module's class and its bases, the last to be looked at first."""
+    return [vars(base) for base in reversed(cls.__mro__) if base not in nn.Module.__mro__]
+
+
+def class_settings(table: Mapping[str, Any]) -> list[str]:
+    """Methods and properties are code, which has guards of its own."""
+    return [
+        name for name in filter(is_setting, table) if not (callable(table[name]) or hasattr(table[name], "__get__"))
+    ]
 
 
 def _as_it_is_now(value: Any) -> Any:
@@ -28,24 +45,34 @@ def _as_it_is_now(value: Any) -> Any:
     return copy if spec is not OPAQUE and (copy := decode(spec)) == value else value
 
 
+def _may_hold_objects(value: Any) -> bool:
+    return not (value is None or isinstance(value, (bool, int, float, str)))
+
+
 class Snapshot:
     def __init__(self, module: nn.Module) -> None:
         parts = list(module.modules())
-        self._attributes = [vars(part) for part in parts]
+        instances = [vars(part) for part in parts]
+        classes = [table for cls in dict.fromkeys(map(type, parts)) for table in class_tables(cls)]
+        self._attributes: list[Mapping[str, Any]] = [*instances, *classes]
         self._setting_names = self._read_setting_names()
         tensor_tables: list[dict[str, Any]] = [table for part in parts for table in (part._parameters, part._buffers)]
 
         # Tensors are left out: they are read anew for each call, and `==` on them is no comparison.
-        places = [
-            *((own, name) for own in self._attributes for name in filter(is_setting, own)),
+        places: list[tuple[Mapping[str, Any], str]] = [
+            *((own, name) for own in instances for name in filter(is_setting, own)),
+            *((table, name) for table in classes for name in class_settings(table)),
             *((table, name) for table in tensor_tables for name in table),
         ]
         places = [(table, name) for table, name in places if not torch.is_tensor(table[name])]
         self._tables, self._names = [table for table, _ in places], [name for _, name in places]
         self._values = [_as_it_is_now(table[name]) for table, name in places]
+        # An object is equal to itself whatever has happened to it.
+        specs = [(value, encode_or_opaque(value)) for value in self._values if _may_hold_objects(value)]
+        self._objects = [pair for pair in specs if any(part[0] in ("object", "closure") for part in parts_of(pair[1]))]
 
         # The root's hooks and forward run around Kiln's forward as they would around its own.
-        self._below_root = self._attributes[1:]
+        self._below_root = instances[1:]
         registries: list[dict[Any, Any]] = [
             *(part._modules for part in parts),
             *(hooks for part in parts[1:] for hooks in (part._forward_hooks, part._forward_pre_hooks)),
@@ -56,7 +83,7 @@ class Snapshot:
         self._registered = list(map(dict, self._registries))
         self._forwards = self._foreign_forwards()
 
-        self._counted = [*tensor_tables, *self._attributes]
+        self._counted: list[Mapping[str, Any]] = [*tensor_tables, *self._attributes]
         self._counts = list(map(len, self._counted))
         self._tensor_counts = self._counts[: len(tensor_tables)]
 
@@ -65,6 +92,8 @@ class Snapshot:
             if list(map(getitem, self._tables, self._names)) != self._values:
                 return False
         except (KeyError, RuntimeError, ValueError):  # An attribute is gone, or is now an array.
+            return False
+        if any(encode_or_opaque(value) != spec for value, spec in self._objects):
             return False
         if any(self._empty) or self._registries != self._registered or self._foreign_forwards() != self._forwards:
             return False

@@ -1,6 +1,7 @@
 """Puts Kiln in place of a module's `forward` for one step. Patchers share modules, so nothing may stay behind."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -24,6 +25,10 @@ class Swap:
         if self.handler is None:
             return self.inner(*args, **kwargs)
         return self.handler(self.inner, args, kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
+        """A module that is copied during a step gets the forward that it would have had without Kiln."""
+        return copy.deepcopy(self.inner, memo)
 
 
 def unswapped(forward: Forward) -> Forward:

@@ -1,6 +1,7 @@
 """A block's weights, taken anew for each call as ComfyUI's own layers would take them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter, getitem
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from ...contract import Uncompilable
+from ...contract.messages import STORED
 from ...contract.values import PLAIN_TENSORS
 from .. import host
 from .capture import capture_weights, computes_as_plain
@@ -40,9 +42,11 @@ class Weights:
         """Those that keep their weights to themselves, and that the artifact calls."""
         self.layers_cast = False
         """Whether the last layout has ComfyUI's layers casting and patching their weights outside the artifact."""
+        self._casts: Mapping[nn.Module, list[str] | None] = {}
         self._layout: tuple[Layout, ...] = ()
         self._guards: Any = None
         self._patched = self._is_direct = False
+        self._paged: list[nn.Module] = []
 
     def add(self, module: nn.Module, table: dict[str, Any], name: str) -> None:
         if name in ("weight", "bias") and hasattr(module, "weight_function"):
@@ -53,10 +57,14 @@ class Weights:
     def add_captured(self, layer: nn.Module, kind: str) -> None:
         """Raises Uncompilable unless it is an ordinary layer with an unusual way to its weights."""
         # Patches come and go with offloading, and must not change what kind of layer this is.
-        with host.without_patches(layer):
+        with host.sparing_streamed_weights([layer]), host.without_patches(layer):
             weights = capture_weights(layer, kind, self.dtype, self.device, examines=True)
         position = len(self._names) + sum(len(layouts) for *_, layouts in self._captured)
         self._captured.append((position, layer, kind, list(map(_layout_of, weights))))
+
+    def cast_as(self, casts: Mapping[nn.Module, list[str] | None]) -> None:
+        """Follow what a trace found about the layers that do not ask for their weights in the inputs' dtype."""
+        self._casts, self._guards = casts, None
 
     def resume(self) -> bool:
         """Whether they can be taken in another run, whose layout is then worked out anew."""
@@ -72,28 +80,55 @@ class Weights:
         return self._layout
 
     def take(self, after_use: list[Callable[[], None]]) -> list[torch.Tensor]:
-        """Contiguous tensors of the last layout. The caller runs `after_use` when done with them, even on an error."""
+        """Contiguous tensors of the last layout. The caller runs `after_use` when done with them, even on an error.
+
+        Call it within `looking`.
+        """
         tensors = self._stored()
         if self._is_direct:
             return tensors
-        dtype, device = self.dtype, self.device
-        for layer, places in self._layers.items() if self.layers_cast else ():
-            borrowed, give_back = host.borrow_weights(layer, dtype, device)
+        device = self.device
+        for layer, places in self._borrowed().items():
+            borrowed, give_back = host.borrow_weights(layer, *self._dtypes(layer), device)
             if give_back is not None:
                 after_use.append(give_back)
             for name, position in places.items():
                 tensors[position] = borrowed[name == "bias"]
         for position, layer, kind, _ in self._captured:
-            tensors[position:position] = capture_weights(layer, kind, dtype, device)
+            tensors[position:position] = capture_weights(layer, kind, self._captured_dtype(layer), device)
         if tuple(map(_layout_of, tensors)) != self._layout:
             raise Uncompilable("a patch changes the shape or type of a weight")
         return [_plain_on(device, tensor) for tensor in tensors]
 
     def page_in(self) -> None:
         """Dynamic VRAM hands out a LoRA's exact result once, and from then on its copy rounded to the stored type."""
-        for layer in filter(host.is_paged, self._layers):
-            if (give_back := host.borrow_weights(layer, self.dtype, self.device)[1]) is not None:
-                give_back()
+        with self.looking():
+            for layer in filter(host.is_paged, self._borrowed()):
+                if (give_back := host.borrow_weights(layer, *self._dtypes(layer), self.device)[1]) is not None:
+                    give_back()
+
+    def looking(self) -> AbstractContextManager[None]:
+        """Goes around each use of the weights but the block's own eager call, so that a patch is applied only once."""
+        return host.sparing_streamed_weights(self._paged) if self._paged else nullcontext()
+
+    def _borrowed(self) -> dict[nn.Module, dict[str, int]]:
+        """The layers whose weights come through ComfyUI's cast in the last layout."""
+        layers = self._layers.items() if self.layers_cast else ()
+        return {layer: places for layer, places in layers if self._casts.get(layer, ()) is not None}
+
+    def _dtypes(self, layer: Any) -> tuple[torch.dtype, torch.dtype]:
+        """Of its weight and its bias."""
+        if not (names := self._casts.get(layer)):
+            return self.dtype, self.dtype
+        stored = layer.weight, layer.weight if layer.bias is None else layer.bias
+        weight, bias = (
+            t.dtype if name == STORED else getattr(torch, name) for t, name in zip(stored, names, strict=True)
+        )
+        return weight, bias
+
+    def _captured_dtype(self, layer: nn.Module) -> torch.dtype:
+        """That of its input. How it stores its weights says nothing."""
+        return self.dtype if STORED in (self._casts.get(layer) or ()) else self._dtypes(layer)[0]
 
     def _stored(self) -> list[Any]:
         return list(map(getitem, self._tables, self._names))
@@ -108,10 +143,14 @@ class Weights:
             or any(tensor.device != self.device for tensor in stored)
             or (any(tensor.dtype in _FP8 for tensor in stored) and not host.compiles_fp8(self.device))
         )
-        cast = {position for places in self._layers.values() for position in places.values() if self.layers_cast}
-        layout = [(tensor.shape, self.dtype if at in cast else tensor.dtype) for at, tensor in enumerate(stored)]
-        for position, *_, layouts in self._captured:
-            layout[position:position] = layouts
+        layout: list[Layout] = list(map(_layout_of, stored))
+        for layer, places in self._borrowed().items():
+            for name, position in places.items():
+                layout[position] = stored[position].shape, self._dtypes(layer)[name == "bias"]
+        for position, layer, _, layouts in self._captured:
+            layout[position:position] = [(shape, self._captured_dtype(layer)) for shape, _ in layouts]
+        everyone = [*self._layers, *(layer for _, layer, *_ in self._captured), *self.opaque_layers]
+        self._paged = list(filter(host.is_paged, everyone))
         self._layout, self._patched = tuple(layout), patched
         are_ready = all(type(tensor) in PLAIN_TENSORS and tensor.is_contiguous() for tensor in stored)
         self._is_direct = are_ready and not (self.layers_cast or self._captured)

@@ -1,34 +1,60 @@
 """What differs between ComfyUI's versions? All that the runtime asks of ComfyUI goes through here."""
 
-from .attention import OVERRIDE, attention_function, attention_is_special
+from .allocations import follow_allocation_record, outside_allocation_record
+from .attention import OVERRIDE, attention_function, attention_is_special, functions_behind_attention
+from .bypass import as_addition, bypass_hooks, only_add_to_result
 from .device import (
     compiles_fp8,
     empty_device_cache,
     free_device_bytes,
     has_cuda,
     is_capturing,
+    is_device_fault,
     is_out_of_memory,
     make_room,
     obstacle_to_cuda_graphs,
     reserving_memory,
 )
-from .layers import borrow_weights, is_loader_attribute, is_paged, plain_layer_class, without_patches
-from .server import Interrupt, ask_to_unload_models, check_interrupt, is_idle, prompt_id, show_on_node
+from .layers import (
+    borrow_weights,
+    is_loader_attribute,
+    is_paged,
+    plain_layer_class,
+    sparing_streamed_weights,
+    without_patches,
+)
+from .server import (
+    Interrupt,
+    ask_to_unload_models,
+    check_interrupt,
+    is_idle,
+    prompt_id,
+    running_node,
+    running_prompt,
+    show_on_node,
+)
+from .surroundings import Surroundings, surroundings
 from .versions import not_understood, version, worker_setup
 
 __all__ = [
     "OVERRIDE",
     "Interrupt",
+    "Surroundings",
+    "as_addition",
     "ask_to_unload_models",
     "attention_function",
     "attention_is_special",
     "borrow_weights",
+    "bypass_hooks",
     "check_interrupt",
     "compiles_fp8",
     "empty_device_cache",
+    "follow_allocation_record",
     "free_device_bytes",
+    "functions_behind_attention",
     "has_cuda",
     "is_capturing",
+    "is_device_fault",
     "is_idle",
     "is_loader_attribute",
     "is_out_of_memory",
@@ -36,10 +62,16 @@ __all__ = [
     "make_room",
     "not_understood",
     "obstacle_to_cuda_graphs",
+    "only_add_to_result",
+    "outside_allocation_record",
     "plain_layer_class",
     "prompt_id",
     "reserving_memory",
+    "running_node",
+    "running_prompt",
     "show_on_node",
+    "sparing_streamed_weights",
+    "surroundings",
     "version",
     "without_patches",
     "worker_setup",

@@ -1,11 +1,19 @@
 """The attention kernel that ComfyUI uses."""
 
+import inspect
+import sys
+import types
 from typing import Any
 
 import comfy.ldm.modules.attention as comfy_attention
 
+from ...contract.code import globals_read, is_stock
+from ...contract.objects import inner_code
+
 OVERRIDE = "optimized_attention_override"
 _EXACT_ATTENTION = {f"attention_{name}" for name in ("basic", "sub_quad", "split", "pytorch", "xformers", "flash")}
+_KERNEL_MODULES = (comfy_attention.__name__, "comfy.ldm.modules.sub_quadratic_attention", "comfy.ops")
+_REPLACED_OWNERS = ("torch", "torch.nn.functional", "F", "comfy.ops")
 
 
 def attention_function() -> Any:
@@ -19,3 +27,20 @@ def attention_is_special(options: dict[str, Any] | None, has_bool_mask: bool) ->
     name = getattr(comfy_attention.optimized_attention, "__name__", "")
     # ComfyUI's other kernels each read a boolean mask in a way of their own.
     return name != "attention_pytorch" if has_bool_mask else name not in _EXACT_ATTENTION
+
+
+def functions_behind_attention() -> list[tuple[str, str]]:
+    """The module and dotted path of each function of torch or `comfy.ops` that the chosen kernel may call."""
+    found = []
+    functions = [inspect.unwrap(attention_function())]
+    for function in functions:
+        if not (isinstance(function, types.FunctionType) and is_stock(function)):
+            continue
+        module = sys.modules[function.__globals__["__name__"]]
+        for code in (function.__code__, *inner_code(function)):
+            for path, target in globals_read(code, module):
+                if path.rpartition(".")[0] in _REPLACED_OWNERS and callable(target) and not isinstance(target, type):
+                    found.append((module.__name__, path))
+                if getattr(target, "__module__", None) in _KERNEL_MODULES and inspect.unwrap(target) not in functions:
+                    functions.append(inspect.unwrap(target))
+    return found

@@ -1,7 +1,8 @@
 """ComfyUI's layers: what it notes on them, and how they come by their weights."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import comfy.ops
 import torch
@@ -23,6 +24,7 @@ LOADER_ATTRIBUTES = frozenset(
 """What ComfyUI notes on a layer about where its weights are and how they are patched."""
 _LOADER_PREFIXES = ("_v_", "_pin", "_comfy_graph")
 _LOADER_SUFFIXES = ("_lowvram_function", "_comfy_model_dtype")
+_PATCHES = ("weight_function", "bias_function", "weight_lowvram_function", "bias_lowvram_function")
 
 
 def is_loader_attribute(name: str) -> bool:
@@ -51,12 +53,33 @@ def without_patches(layer: torch.nn.Module) -> Iterator[None]:
         own.update(patches)
 
 
+@contextlib.contextmanager
+def sparing_streamed_weights(layers: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """Let these layers be asked for their weights once, and leave no patch applied for whoever asks next.
+
+    A prefetched layer that does not fit on the card keeps one buffer until its block ends, and ComfyUI patches that
+    buffer in place at each request. So the request is given a copy.
+    """
+    spared = [(own, own["_prefetch"]) for own in map(vars, layers) if "_prefetch" in own and _is_patched_anew(own)]
+    try:
+        for own, record in spared:
+            own["_prefetch"] = {key: each.clone() if torch.is_tensor(each) else each for key, each in record.items()}
+        yield
+    finally:
+        for own, record in spared:
+            own["_prefetch"] = record
+
+
+def _is_patched_anew(own: dict[str, Any]) -> bool:
+    return own["_prefetch"]["signature"] is None and any(map(own.get, _PATCHES))
+
+
 def borrow_weights(
-    layer: torch.nn.Module, dtype: torch.dtype, device: torch.device
+    layer: torch.nn.Module, dtype: torch.dtype, bias_dtype: torch.dtype, device: torch.device
 ) -> tuple[list[torch.Tensor | None], Callable[[], None] | None]:
     """Weight and bias as the layer itself would take them, and what to call once they have been used."""
     weight, bias, ticket = comfy.ops.cast_bias_weight(
-        layer, dtype=dtype, device=device, bias_dtype=dtype, offloadable=True
+        layer, dtype=dtype, device=device, bias_dtype=bias_dtype, offloadable=True
     )
 
     def give_back() -> None:

@@ -29,6 +29,20 @@ def prompt_id() -> str | None:
     return getattr(_server(), "last_prompt_id", None)
 
 
+def running_prompt() -> dict[str, Any]:
+    """Its nodes by their ids, in the API's format. Empty between prompts."""
+    running = list(server.prompt_queue.currently_running.values()) if (server := _server()) else []
+    nodes: dict[str, Any] = running[0][2] if running else {}
+    return nodes
+
+
+def running_node() -> object:
+    """Differs for each execution of a node."""
+    from comfy_execution.utils import get_executing_context
+
+    return get_executing_context()
+
+
 def show_on_node(node_id: str | None, text: str) -> None:
     if node_id is not None and (server := _server()):
         # Some front ends show this text as HTML.
