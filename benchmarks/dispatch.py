@@ -73,12 +73,11 @@ class _TimedProgram:
 
 
 def _microseconds(engine: Any, block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, float]:
-    choices = importlib.import_module("comfyui_kiln.runtime.options").NodeOptions("inductor", "wait", "error")
+    node = importlib.import_module("comfyui_kiln.runtime.options").NodeOptions("inductor", "wait", "error")
     for weight in block.parameters():
         weight.normal_(std=0.02)
-    run = importlib.import_module("comfyui_kiln.runtime.dispatch.run").Run(
-        engine, choices, torch.nn.ModuleList([block.eval()])
-    )
+    model = torch.nn.ModuleList([block.eval()])
+    run = engine.start_run("Model", node, model)
     figures = {}
 
     def own_seconds(program: _TimedProgram) -> float:
@@ -88,7 +87,7 @@ def _microseconds(engine: Any, block: Any, args: tuple[Any, ...], kwargs: dict[s
 
     def step() -> None:
         block(*args, **kwargs)
-        (artifact,) = {route.artifact for route in run.step.compiled}
+        (artifact,) = {tally.plan.artifact for tally in run.dispatch.step.compiled}
         program = artifact.program = _TimedProgram(artifact.program)
         for name in ("between kernels", "alone"):
             program.repeats_result = name == "alone"
@@ -96,7 +95,7 @@ def _microseconds(engine: Any, block: Any, args: tuple[Any, ...], kwargs: dict[s
             # Other work on the machine only ever adds time.
             figures[name] = min(rounds) * 1e6
 
-    run.run_step(step)
+    run.run_step(model, step)
     run.finish()
     return figures
 
@@ -112,6 +111,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="kiln-dispatch-") as home, torch.inference_mode():
         engine = importlib.import_module("comfyui_kiln.runtime.engine").Engine(Path(home))
         print(json.dumps({name: _microseconds(engine, *call) for name, call in _blocks().items()}))
+        engine.close()
 
 
 if __name__ == "__main__":

@@ -24,9 +24,11 @@ class KilnReport(io.ComfyNode):
     @classmethod
     def execute(cls, value: Any) -> Any:
         from ..runtime import host
+        from ..runtime.attach.controlnet import finish_open_runs
         from ..runtime.diagnostics.report import full_report
         from ..runtime.engine import engine
 
-        text = full_report(list(engine().reports), engine().settings)
+        finish_open_runs()
+        text = full_report(list(engine().journal.runs), engine().settings, cls.hidden.unique_id)
         host.show_on_node(cls.hidden.unique_id, text)
         return io.NodeOutput(value, text, ui={"text": [text]})

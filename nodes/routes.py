@@ -62,18 +62,24 @@ def _refusal(status: HTTPStatus, reason: str) -> web.Response:
 def _is_busy(engine: "Engine") -> bool:
     from ..runtime import host
 
-    return not host.is_idle() or any(job.state in ("queued", "running") for job in engine.jobs.all())
+    return not host.is_idle() or any(job.is_open for job in engine.jobs.all())
 
 
 async def _status(_: web.Request) -> web.Response:
-    return web.json_response((await _engine()).status())
+    engine = await _engine()
+    from ..runtime.diagnostics.status import status
+
+    await asyncio.to_thread(engine.retry.follow_command_line)
+    return web.json_response(status(engine.library, engine.journal, engine.jobs, engine.settings))
 
 
 async def _metrics(_: web.Request) -> web.Response:
     engine = await _engine()
     from ..runtime.diagnostics.metrics import CONTENT_TYPE, metrics_text
 
-    text = await asyncio.to_thread(metrics_text, engine)
+    text = await asyncio.to_thread(
+        metrics_text, engine.library, engine.journal.calls, engine.jobs.all(), engine.cache.own
+    )
     return web.Response(body=text.encode(), headers={"Content-Type": CONTENT_TYPE})
 
 
@@ -87,7 +93,9 @@ async def _reproducer(request: web.Request) -> web.Response:
     engine = await _engine()
     from ..runtime.builds.reproducer_zip import find_reproducer, zipped
 
-    folder = await asyncio.to_thread(find_reproducer, engine, request.match_info["id"])
+    folder = await asyncio.to_thread(
+        find_reproducer, engine.jobs, engine.failures.reproducers, request.match_info["id"]
+    )
     if folder is None:
         return _refusal(HTTPStatus.NOT_FOUND, "No job with this id has a reproducer, or it has been deleted.")
     headers = {"Content-Disposition": f'attachment; filename="{folder.name}.zip"'}
@@ -95,7 +103,7 @@ async def _reproducer(request: web.Request) -> web.Response:
 
 
 async def _retry(_: web.Request) -> web.Response:
-    return web.json_response({"forgotten": await asyncio.to_thread((await _engine()).retry)})
+    return web.json_response({"forgotten": await asyncio.to_thread((await _engine()).retry.forget_all)})
 
 
 async def _cache(_: web.Request) -> web.Response:
@@ -131,6 +139,7 @@ async def _start_doctor(_: web.Request) -> web.Response:
     # Its worker would take memory from the sampler, and disturb the timings of auto.
     if _is_busy(engine):
         return _refusal(HTTPStatus.CONFLICT, _BUSY)
-    if not doctor_run.start(engine.settings, engine.temp, comfy.model_management.get_torch_device()):
+    device = comfy.model_management.get_torch_device()
+    if not doctor_run.start(engine.settings, engine.temp, device, engine.builds.standing_still()):
         return _refusal(HTTPStatus.CONFLICT, "The doctor is running already.")
     return web.json_response({"started": True}, status=HTTPStatus.ACCEPTED)

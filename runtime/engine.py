@@ -1,36 +1,40 @@
-"""What one server keeps across prompts."""
+"""Builds the parts that one server keeps across prompts, wires them together, and closes them."""
 
 import logging
 import os
 import threading
-from collections import Counter, deque
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from ..contract import messages
-from ..store import Entry, sweep_scratch
+from torch import nn
+
+from ..backends.source import checkout_digest
+from ..store import sweep_scratch
 from . import host
 from .artifacts.cache import Cache
-from .artifacts.history import Circumstances, History
+from .artifacts.history import History
+from .artifacts.library import Library
 from .artifacts.quarantine import CrashRecorder, fatal_artifacts
+from .blocks.block import Block
 from .builds.circuit_breaker import CircuitBreaker
+from .builds.failure_log import FailureLog
 from .builds.jobs import JobList
 from .builds.queue import BuildQueue
-from .builds.reproducer import write_reproducer
-from .builds.worker_process import Answer
+from .builds.retry import Retry
+from .builds.runner import JobRunner
+from .builds.thread import BuildThread
+from .dispatch.compiled_calls import CompiledCalls
+from .dispatch.cuda_graphs import CudaGraphs
+from .dispatch.outcome import Journal
+from .dispatch.region import Dispatch
+from .dispatch.run import Run, RunHeading
 from .dispatch.step_timer import StepTimer
-from .failure import Failure
+from .dispatch.tally import Tallies
 from .folders import choose_temp_folder
+from .options import NodeOptions
+from .planning.candidate import Records
+from .planning.planner import Planner
 from .settings import load_settings
-
-if TYPE_CHECKING:
-    from .artifacts.artifact import Artifact
-    from .diagnostics.report import RunReport
-    from .dispatch.cuda_graphs import CudaGraphs
-
-_KEPT_REPORTS = 16
 
 log = logging.getLogger("kiln")
 
@@ -38,90 +42,81 @@ log = logging.getLogger("kiln")
 class Engine:
     def __init__(self, home: Path) -> None:
         """`home` is Kiln's folder in ComfyUI's user directory."""
+        # Taken now, so that a later update of the checkout shows as a difference from the worker's.
+        checkout_digest()
         self.settings = load_settings(home)
         self.temp = choose_temp_folder(self.settings)
         sweep_scratch(self.temp)
         self.cache = Cache(self.settings, home, self.temp)
         self.cache.own.sweep()
-        self.history = History(self.cache)
-        self.outages = CircuitBreaker()
-        self.pace = StepTimer()
-        self.jobs = JobList()
-        self.queue = BuildQueue(self)
-        self.artifacts: dict[str, Artifact] = {}
-        self.cuda_graphs: WeakKeyDictionary[object, CudaGraphs] = WeakKeyDictionary()
-        """By model."""
-        self.reports: deque[RunReport] = deque(maxlen=_KEPT_REPORTS)
-        self.built_here: set[str] = set()
-        self.misses: set[str] = set()
-        """What `cache-only` would have had to build."""
-        self.compiles = 0
-        self.cache_hits = 0
-        self.calls: Counter[str] = Counter(compiled=0, eager=0)
-        self._warned: set[tuple[str, str]] = set()
-        self._last_retry = self.history.last_retry()
-
         for problem in self.settings.problems:
             log.warning("Kiln: %s", problem)
-        runs = self.cache.own.root / "runs"
-        for entry_id, failure, stacks in fatal_artifacts(runs):
-            self.history.reject(entry_id, failure)
-            self.jobs.add_failed(failure)
-            self.warn(failure)
-            log.info("Kiln: where it died:\n%s", stacks)
-        self.crash_recorder = CrashRecorder(runs)
 
-    def status(self) -> dict[str, Any]:
-        return {
-            "compiles": self.compiles,
-            "cache_hits": self.cache_hits,
-            "calls": dict(self.calls),
-            "jobs": [job.status() for job in self.jobs.all()],
-            "misses": sorted(self.misses),
-            "settings": {
-                name: {"value": str(value) if isinstance(value, Path) else value, "origin": origin}
-                for name, (value, origin) in self.settings.in_force().items()
-            },
-            "problems": self.settings.problems,
-        }
+        self.jobs, self.journal, self._timer = JobList(), Journal(), StepTimer()
+        self.failures = FailureLog(self.jobs, self.cache.own.root, self.temp)
+        history, breaker, runs = History(self.cache), CircuitBreaker(), self.cache.own.root / "runs"
+        _announce_quarantines(runs, history, self.failures)
+        self._recorder = CrashRecorder(runs)
+        self.library = Library(self.cache, self.temp, self._recorder)
+        self._records = Records(self.library, history, breaker, self.failures)
+        self.retry = Retry(history, breaker, self.failures, self._timer.clear)
+        self.queue = BuildQueue(self.jobs, host, self.settings.turn_after_s)
+        runner = JobRunner(self.cache, self.library, history, breaker, self.failures, self.temp)
+        self.builds = BuildThread(self.queue, runner)
+        self._cuda_graphs: WeakKeyDictionary[nn.Module, CudaGraphs] = WeakKeyDictionary()
 
-    def note_built(self, entry: Entry) -> None:
-        self.built_here.add(entry.id)
-        self.compiles += "handle" in entry.meta
-
-    def warn(self, failure: Failure) -> bool:
-        """One warning for each kind of failure and backend. Every region's own is in the report and the status."""
-        if (failure.backend, failure.kind) in self._warned:
-            return False
-        self._warned.add((failure.backend, failure.kind))
-        log.warning("Kiln: %s", failure.explain())
-        return True
-
-    def write_reproducer(
+    def start_run(
         self,
-        failure: Failure,
-        task: messages.BuildTask,
-        setup: messages.Setup,
-        circumstances: Circumstances,
-        hardware: dict[str, str],
-        answer: Answer | None = None,
-    ) -> Path | None:
-        facts = {"limits": asdict(circumstances), "hardware": hardware, "comfyui": host.version()}
-        places = {"cache": self.cache.own.root, "temp": self.temp}
-        return write_reproducer(self.cache.own.root / "reproducers", failure, task, setup, facts, answer, places)
+        kind: str,
+        node: NodeOptions,
+        model: nn.Module,
+        *,
+        may_unload: bool = True,
+        kept_blocks: dict[nn.Module, Block] | None = None,
+    ) -> Run:
+        """`kind` is the node's. `may_unload` is false once a sampler is under way, as its models must then stay.
 
-    def retry(self) -> int:
-        """Forget every failure, so that the next run builds again. Returns how many there were."""
-        self.outages.clear()
-        self.pace.clear()
-        self._warned.clear()
-        return self.history.forget_failures()
+        `kept_blocks` carries the blocks' descriptions from run to run. On a GPU, making them takes as long as a step.
+        """
+        self.retry.follow_command_line()
+        self.library.drop_unused()
+        self.queue.before_sampling(may_unload=may_unload)
+        graphs, why_no_graphs = self._graphs_for(node, model)
+        tallies, planner = Tallies(), Planner(node, self.settings, self._records, self.queue)
+        compiled = CompiledCalls(tallies, self._recorder, self.failures, graphs)
+        kept_blocks = {} if kept_blocks is None else kept_blocks
+        dispatch = Dispatch(node, planner, self.queue, self.failures, tallies, compiled, kept_blocks)
+        heading = RunHeading(kind, type(model).__name__, node.in_force(self.settings), why_no_graphs)
+        return Run(heading, dispatch, self._recorder, self._timer, self.journal, graphs)
 
-    def notice_retry(self) -> None:
-        """Follow a `kiln retry` from the command line."""
-        if (latest := self.history.last_retry()) != self._last_retry:
-            self._last_retry = latest
-            self.retry()
+    def close(self) -> None:
+        """Cancel the builds, and leave no thread, process or scratch folder."""
+        self.builds.close()
+        self._cuda_graphs.clear()
+        self.library.close()
+        self._recorder.close()
+        self.cache.close()
+
+    def _graphs_for(self, node: NodeOptions, model: nn.Module) -> tuple[CudaGraphs | None, str]:
+        """The model's graphs, or what stands in their way if they were asked for."""
+        is_wanted = node.options is not None and node.options.effort == "high" and host.has_cuda()
+        obstacle = host.obstacle_to_cuda_graphs() if is_wanted else ""
+        if is_wanted and not obstacle:
+            return self._cuda_graphs.setdefault(model, CudaGraphs()), ""
+        self._cuda_graphs.pop(model, None)
+        return None, obstacle
+
+
+def _announce_quarantines(runs: Path, history: History, failures: FailureLog) -> None:
+    """Of the artifacts that an earlier server died in, or that broke its GPU."""
+    found = history.take_announcements()
+    for entry_id, failure, stacks in fatal_artifacts(runs):
+        history.reject(entry_id, failure)
+        found.append(failure)
+        log.info("Kiln: where the last server died:\n%s", stacks)
+    for failure in found:
+        failures.add(failure)
+        failures.warn(failure)
 
 
 _engine: Engine | None = None

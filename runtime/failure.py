@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 _RETRY = "then run `kiln retry`"
+BUG_ADVICE = "This is a bug in Kiln. Please report it with the traceback from ComfyUI's log."
 _ADVICE = {
     "timeout": "Raise timeout_s in KilnOptions to give it longer, or choose another backend.",
     "stalled": f"Look for what blocks the compiler, such as a virus scanner or a hung drive, {_RETRY}.",
@@ -41,6 +42,11 @@ class Failure:
     def remedy(self) -> str:
         return self.advice or _ADVICE[self.kind]
 
+    @property
+    def is_untraced(self) -> bool:
+        """Whether the block's own code raised in the worker, before any compiler had a say. Its parts may compile."""
+        return (self.kind, self.stage) == ("compiler", "export")
+
     def explain(self, *, falls_back: bool = True) -> str:
         when = _STAGES.get(self.stage, f"at the stage {self.stage}")
         instead = "It runs uncompiled, so the picture is not affected." if falls_back else "on_failure is set to error."
@@ -51,3 +57,7 @@ class Failure:
             self.reproducer and f"Reproducer: {self.reproducer}",
         ]
         return " ".join(filter(None, sentences))
+
+
+def first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]

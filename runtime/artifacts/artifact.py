@@ -10,13 +10,16 @@ from pathlib import Path
 import torch
 
 from ... import backends
+from ...contract.messages import Casts
 from ...contract.values import Spec, decode, frozen
 from ...store import Entry, Scratch
+from .. import host
 from ..blocks.call import Call
 from . import quarantine
 from .guards import Guards
 
 _LOOKUP_EVERY_S = 600
+_SIZES_REMEMBERED = 64
 
 
 @dataclass
@@ -25,6 +28,9 @@ class Verification:
 
     error: float
     eager_s: float
+    flops: int
+    surroundings: host.Surroundings
+    """In others, eager may give another result."""
     compiled_s: float = math.inf
     timed_calls: int = 0
 
@@ -38,6 +44,9 @@ class Artifact:
         self.guards = Guards(entry.meta["guards"], numbers_blocks="block_index" in self._options_set)
         self.declined: str | None = entry.meta.get("declined")
         """Why the worker found that such calls cannot be compiled. There is no program then."""
+        self.calls_back: bool = entry.meta.get("calls_back", False)
+        """Whether the block needs Python. With `declined`, another backend may still compile it."""
+        self.casts: Casts = entry.meta.get("casts", {})
         self.written: list[int] = entry.meta.get("written", [])
         self.returned: Spec = frozen(entry.meta.get("returned", ()))
         self.label = quarantine.label(entry.id, self.backend, self.region)
@@ -51,6 +60,11 @@ class Artifact:
         """Loaded, still in the store, and looked up so lately that the store knows it is in use."""
         is_recent = time.monotonic() - self.looked_up_at < _LOOKUP_EVERY_S
         return self.program is not None and is_recent and self.entry.path.exists()
+
+    def remember(self, sizes: Hashable, verification: Verification) -> None:
+        self.verified[sizes] = verification
+        if len(self.verified) > _SIZES_REMEMBERED:
+            del self.verified[next(iter(self.verified))]
 
     def load(self, device: torch.device, temp: Path) -> None:
         """From a private copy: eviction or damage in the cache must never reach code that is mapped."""

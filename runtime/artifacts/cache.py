@@ -15,10 +15,11 @@ class Cache:
         settings.cache_dir = settings.cache_dir or home
         size = int(settings.cache_gb * GB)
         self._stores = [Store(settings.cache_dir, size)]
+        self._scratch: Scratch | None = None
         if not self.own.writable():
             spare = Store(home, size)
             if not spare.writable():
-                scratch = Scratch(temp)
+                scratch = self._scratch = Scratch(temp)
                 atexit.register(scratch.remove)
                 spare = Store(scratch.path, size)
             self._stores.insert(0, spare)
@@ -26,6 +27,10 @@ class Cache:
                 f"The cache {settings.cache_dir} cannot be written. What it holds is used, "
                 f"and new work goes to {spare.root}."
             )
+
+    def close(self) -> None:
+        if self._scratch is not None:
+            self._scratch.remove()
 
     @property
     def own(self) -> Store:

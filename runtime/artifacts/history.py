@@ -1,5 +1,6 @@
 """What is remembered about builds and artifacts: failures, rejections and timings."""
 
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, fields
 from typing import Any, TypeVar
 
@@ -9,6 +10,9 @@ from ..failure import Failure
 from .cache import Cache
 
 _FAILED, _REJECTED, _TIMED = "failed", "rejected", "timed"
+_TO_ANNOUNCE = "announce"
+_FAILURE_NOTES = ((_FAILED, True), (_FAILED, False), (_REJECTED, True))
+"""Their kinds, and whether they are this machine's alone."""
 _ANY_RECIPE = "*"
 _MORE_MEMORY = 1.25
 """Free memory drifts. This much more than last time counts as a higher limit."""
@@ -61,15 +65,27 @@ class History:
             self._unwritten[_FAILED, name] = note
         else:
             # A compiler's refusal is the same wherever that compiler runs. Anything else may be this machine's fault.
-            self._write(_FAILED, name, note, local=failure.kind != "compiler")
+            self._write(_FAILED, name, note, local=failure.kind != "compiler" or failure.is_untraced)
 
-    def rejection(self, entry: Entry) -> Failure | None:
+    def rejection(self, entry: Entry, surroundings: Collection[str] | None = None) -> Failure | None:
+        """Given the present `surroundings`, a rejection does not count if it was made in others."""
         note = self._read(_REJECTED, entry.id)
-        return _restore(Failure, note) if note else None
+        if not note or (surroundings is not None and not set(note.get("surroundings", ())) <= set(surroundings)):
+            return None
+        return _restore(Failure, note)
 
-    def reject(self, entry_id: str, failure: Failure) -> None:
-        """This machine never runs the artifact again."""
-        self._write(_REJECTED, entry_id, asdict(failure), local=True)
+    def reject(self, entry_id: str, failure: Failure, surroundings: Collection[str] = ()) -> None:
+        """This machine never runs the artifact again, or not while other code has changed torch in these ways."""
+        self._write(_REJECTED, entry_id, {**asdict(failure), "surroundings": sorted(surroundings)}, local=True)
+
+    def announce_at_next_start(self, entry_id: str, failure: Failure) -> None:
+        self._write(_TO_ANNOUNCE, entry_id, asdict(failure), local=True)
+
+    def take_announcements(self) -> list[Failure]:
+        notes = self._cache.own.notes(_TO_ANNOUNCE, local=True)
+        for name in notes:
+            self._cache.own.delete_note(_TO_ANNOUNCE, name, local=True)
+        return [_restore(Failure, note) for note in notes.values()]
 
     def speedup(self, entry: Entry) -> float | None:
         note = self._read(_TIMED, entry.id)
@@ -78,21 +94,28 @@ class History:
     def note_speedup(self, entry: Entry, speedup: float) -> None:
         self._write(_TIMED, entry.id, {"speedup": speedup}, local=True)
 
+    def failures(self) -> list[Failure]:
+        """All that `forget_failures` would forget."""
+        stored = [note for kind, local in _FAILURE_NOTES for note in self._cache.own.notes(kind, local=local).values()]
+        unwritten = [note for (kind, _), note in list(self._unwritten.items()) if kind in (_FAILED, _REJECTED)]
+        return [_restore(Failure, note.get("failure", note)) for note in (*stored, *unwritten)]
+
     def forget_failures(self) -> int:
         """Rejected artifacts are deleted, so that they are built anew. Returns how many failures there were."""
-        store = self._cache.own
+        store, count = self._cache.own, len(self.failures())
         rejected = store.notes(_REJECTED, local=True)
         for key in self._cache.all_keys():
             for entry in store.lookup(key) if any(name.startswith(key.digest) for name in rejected) else ():
                 if entry.id in rejected:
                     store.remove(entry)
-        count = len(self._unwritten)
-        self._unwritten.clear()
-        for kind, local in ((_FAILED, True), (_FAILED, False), (_REJECTED, True)):
+        self.forget_unwritten()
+        for kind, local in (*_FAILURE_NOTES, (_TO_ANNOUNCE, True)):
             for name in store.notes(kind, local=local):
                 store.delete_note(kind, name, local=local)
-                count += 1
         return count
+
+    def forget_unwritten(self) -> None:
+        self._unwritten.clear()
 
     def last_retry(self) -> object:
         """Changes when `announce_retry` is called in any process, which is how `kiln retry` reaches a server."""

@@ -33,6 +33,7 @@ class CrashRecorder:
         """Assign a label to `running[:]`. That costs no system call, and outlives the process."""
         self._fault: int | None = None
         self._depth = 0
+        self._scratch: Scratch | None = None
         with contextlib.suppress(OSError, ValueError):  # Rendering goes on without it.
             self._scratch = Scratch(parent)
             atexit.register(self._scratch.remove)
@@ -41,6 +42,17 @@ class CrashRecorder:
                 file.flush()
                 self.running = mmap.mmap(file.fileno(), _LABEL_BYTES)
             self._fault = os.open(self._scratch.path / _FAULT, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+
+    def close(self) -> None:
+        running, self.running = self.running, bytearray(NOTHING)
+        if isinstance(running, mmap.mmap):
+            running.close()
+        if self._fault is not None:
+            os.close(self._fault)
+            self._fault = None
+        if self._scratch is not None:
+            atexit.unregister(self._scratch.remove)
+            self._scratch.remove()
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:

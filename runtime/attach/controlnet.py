@@ -1,51 +1,83 @@
-"""Attaches Kiln to a ControlNet. Its run lasts from ComfyUI's first call until its clean-up after sampling."""
+"""Attaches Kiln to a ControlNet, through the extra arguments that it hands to its model.
 
+Copies keep those, and so do packs that convert a ControlNet into a class of their own. Nothing tells the model that
+sampling is over, so a run is finished at the first sign of that, and at the latest when the prompt ends.
+"""
+
+import asyncio
 import logging
+import threading
+import weakref
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from torch import nn
+
+from .. import host
 from ..dispatch.run import Run
 from ..engine import engine
 from ..failure import KilnError
 from ..options import NodeOptions
-from .mixin import mix_in
+from .attachment import Attachment, intercept
 
-if TYPE_CHECKING:
-    from comfy.controlnet import ControlNet as _Base
-else:
-    _Base = object
+_ARGUMENT = "kiln_attachment"
 
 
-class _CompiledControlNet(_Base):
-    kiln_choices: NodeOptions
-    _kiln_run: Run | None = None
-
-    def copy(self) -> Any:
-        """Every node that applies a ControlNet copies it, into a class that the copy method names itself."""
-        return mix_in(_CompiledControlNet, super().copy(), self.kiln_choices)
-
-    def get_control(self, *args: Any, **kwargs: Any) -> Any:
-        if self._kiln_run is None:
-            # No blocks are kept between runs: a Control-LoRA drops its whole model after each, to free the VRAM.
-            self._kiln_run = Run(engine(), self.kiln_choices, self.control_model, may_unload=False)
-        return self._kiln_run.run_step(partial(super().get_control, *args, **kwargs))
-
-    def cleanup(self) -> None:
-        run, self._kiln_run = self._kiln_run, None
-        if run is not None:
-            run.finish()
-        super().cleanup()
+class _OpenRuns(threading.local):
+    def __init__(self) -> None:
+        self.sampler: object = None
+        self.runs: dict[tuple[weakref.ref[nn.Module], NodeOptions], Run] = {}
 
 
-def wrap_controlnet(control: Any, choices: NodeOptions) -> Any:
-    from comfy.controlnet import ControlNet
+_open = _OpenRuns()
+
+
+def finish_open_runs() -> None:
+    while _open.runs:
+        _open.runs.pop(next(iter(_open.runs))).finish()
+
+
+def _forward(method: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    attachment = kwargs.pop(_ARGUMENT, None)
+    step = partial(method, model, *args, **kwargs)
+    run = attachment and _run_of(model, attachment.node)
+    return run.run_step(model, step) if run else step()
+
+
+def _run_of(model: nn.Module, node: NodeOptions) -> Run | None:
+    try:
+        prompt = asyncio.get_running_loop()
+    except RuntimeError:  # On one of several GPUs' own threads.
+        return None
+    if _open.sampler != host.running_node():
+        finish_open_runs()
+        _open.sampler = host.running_node()
+    if (weakref.ref(model), node) not in _open.runs:
+        # A Control-LoRA drops its whole model after sampling, to free the VRAM. So no blocks are kept either.
+        key = weakref.ref(model, lambda _: finish_open_runs()), node
+        _open.runs[key] = engine().start_run("ControlNet", node, model, may_unload=False)
+        # Nodes run in the prompt's own event loop, which gets to this when they are done, even after a Cancel.
+        prompt.call_soon(finish_open_runs)
+    return _open.runs[weakref.ref(model), node]
+
+
+def wrap_controlnet(control: Any, node: NodeOptions) -> Any:
+    import comfy.cldm.cldm
+    from comfy.controlnet import ControlLora, ControlNet
 
     if engine().settings.mode == "off":
         return control
-    if isinstance(control, ControlNet):
-        return mix_in(_CompiledControlNet, control.copy(), choices)
+    model = getattr(control, "control_model", None)
+    # A Control-LoRA makes its model when sampling starts.
+    cls = comfy.cldm.cldm.ControlNet if isinstance(control, ControlLora) else type(model)
+    if isinstance(control, ControlNet) and issubclass(cls, nn.Module):
+        intercept(cls, "forward", _forward)
+        attached = control.copy()
+        attached.extra_args = {**attached.extra_args, _ARGUMENT: Attachment(node)}
+        return attached
     reason = f"Kiln: a {type(control).__name__} is not a ControlNet that Kiln can compile."
-    if choices.on_failure == "error":
+    if node.on_failure == "error":
         raise KilnError(reason)
     logging.getLogger("kiln").warning("%s It runs uncompiled.", reason)
     return control

@@ -4,26 +4,28 @@ from contextvars import ContextVar
 from typing import Any
 
 from comfy.patcher_extension import WrappersMP
-from torch import nn
 
 from ... import backends
 from .. import host
-from ..blocks.block import Block
+from ..dispatch import foreign_code
 from ..dispatch.run import Run
 from ..engine import engine
 from ..options import NodeOptions
+from .attachment import Attachment
+from .controlnet import finish_open_runs
 
 _KEY = "kiln"
 _CORE_COMPILE = "torch.compile"
+_WITHIN_A_STEP = (WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL)
 _runs: ContextVar[dict[Any, Run] | None] = ContextVar("kiln_runs", default=None)
 """By diffusion model, since a guider may sample with several."""
 
 
-def wrap_model(patcher: Any, choices: NodeOptions) -> Any:
+def wrap_model(patcher: Any, node: NodeOptions) -> Any:
     """A clone that samples through Kiln. Of two Kiln nodes in a chain, the later one counts."""
     if engine().settings.mode == "off":
         return patcher
-    clone, sampling = unwrapped(patcher), _Sampling(choices)
+    clone, sampling = unwrapped(patcher), _Sampling(node)
     clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, _KEY, sampling.sample)
     clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, _KEY, sampling.apply)
     return clone
@@ -37,19 +39,14 @@ def unwrapped(patcher: Any) -> Any:
     return clone
 
 
-class _Sampling:
-    def __init__(self, choices: NodeOptions) -> None:
-        self._choices = choices
-        # They refer to the model, so they live with the patcher that holds it anyway.
-        self._blocks: dict[nn.Module, Block] = {}
-
+class _Sampling(Attachment):
     def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         patcher = executor.class_obj.model_patcher
         model = patcher.get_model_object("diffusion_model")
-        runs = {model: Run(engine(), self._choices, model, kept_blocks=self._blocks)}
-        offers = runs[model].router.offers(patcher.load_device)
+        runs = {model: engine().start_run("Model", self.node, model, kept_blocks=self.blocks)}
+        configs = runs[model].dispatch.planner.configs(patcher.load_device)
         workspace = max(
-            backends.backend(offer.name).workspace_bytes(offer.device) * bool(offer.recipes) for offer in offers
+            backends.backend(each.name).workspace_bytes(each.device) * bool(each.recipes) for each in configs
         )
         token = _runs.set(runs)
         try:
@@ -57,6 +54,7 @@ class _Sampling:
                 return executor(*args, **kwargs)
         finally:
             _runs.reset(token)
+            finish_open_runs()
             for run in runs.values():
                 run.finish()
 
@@ -84,12 +82,14 @@ class _Sampling:
             }
             return executor(x, t, c_concat, c_crossattn, residuals, dict(options), **kwargs)
 
-        aside = None
-        if _CORE_COMPILE in options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {}):
+        aside, wrappers = None, options.get("wrappers", {})
+        if _CORE_COMPILE in wrappers.get(WrappersMP.APPLY_MODEL, {}):
             aside = "TorchCompileModel compiles this model, so Kiln stands aside"
         # That node may have put its compiled module in the model's place already.
         model = next(iter(runs)) if aside else executor.class_obj.diffusion_model
         if model not in runs:
-            runs[model] = Run(engine(), self._choices, model, may_unload=False)
+            runs[model] = engine().start_run("Model", self.node, model, may_unload=False)
         workload = (type(model).__name__, x.shape, getattr(c_crossattn, "shape", None))
-        return runs[model].run_step(step, workload, aside=aside)
+        is_wrapped = any(key != _KEY for kind in _WITHIN_A_STEP for key in wrappers.get(kind, ()))
+        is_repeatable = not (is_wrapped or foreign_code.is_in_options(options))
+        return runs[model].run_step(model, step, workload, is_repeatable=is_repeatable, aside=aside)

@@ -2,14 +2,16 @@
 
 import copy
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-from ..blocks.block import Block
-from ..dispatch.run import Run
 from ..engine import engine
 from ..options import NodeOptions
-from .mixin import mix_in
+from .attachment import Attachment, intercept
+
+_METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
+_is_running = ContextVar("kiln_vae_is_running", default=False)
 
 
 def _sizes(*arguments: Any) -> tuple[Any, ...]:
@@ -17,42 +19,26 @@ def _sizes(*arguments: Any) -> tuple[Any, ...]:
     return tuple(value if isinstance(value, int) else getattr(value, "shape", None) for value in arguments)
 
 
-class _CompiledVAE:
-    """Mixed into the VAE's own class, so that copies made by later nodes stay compiled."""
-
-    first_stage_model: Any
-    kiln_choices: NodeOptions
-    kiln_blocks: dict[Any, Block]
-    _kiln_is_running = False
-
-    def _through_kiln(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        method: Callable[[], Any] = partial(getattr(super(), name), *args, **kwargs)
-        if self._kiln_is_running or self.first_stage_model is None:
-            return method()
-        run = Run(engine(), self.kiln_choices, self.first_stage_model, kept_blocks=self.kiln_blocks)
-        self._kiln_is_running = True
-        try:
-            return run.run_step(method, (type(self.first_stage_model).__name__, name, _sizes(*args, *kwargs.values())))
-        finally:
-            self._kiln_is_running = False
-            run.finish()
-
-    def decode(self, *args: Any, **kwargs: Any) -> Any:
-        return self._through_kiln("decode", *args, **kwargs)
-
-    def decode_tiled(self, *args: Any, **kwargs: Any) -> Any:
-        return self._through_kiln("decode_tiled", *args, **kwargs)
-
-    def encode(self, *args: Any, **kwargs: Any) -> Any:
-        return self._through_kiln("encode", *args, **kwargs)
-
-    def encode_tiled(self, *args: Any, **kwargs: Any) -> Any:
-        return self._through_kiln("encode_tiled", *args, **kwargs)
+def _through_kiln(method: Callable[..., Any], vae: Any, /, *args: Any, **kwargs: Any) -> Any:
+    step = partial(method, vae, *args, **kwargs)
+    attachment: Attachment | None = getattr(vae, "kiln_attachment", None)
+    if attachment is None or _is_running.get() or (model := vae.first_stage_model) is None:
+        return step()
+    run = engine().start_run("VAE", attachment.node, model, kept_blocks=attachment.blocks)
+    token = _is_running.set(True)
+    try:
+        return run.run_step(model, step, (type(model).__name__, method.__name__, _sizes(*args, *kwargs.values())))
+    finally:
+        _is_running.reset(token)
+        run.finish()
 
 
-def wrap_vae(vae: Any, choices: NodeOptions) -> Any:
+def wrap_vae(vae: Any, node: NodeOptions) -> Any:
     if engine().settings.mode == "off":
         return vae
-    compiled = mix_in(_CompiledVAE, copy.copy(vae), choices)
-    compiled.kiln_blocks = {}
-    return compiled
+    for name in _METHODS:
+        if hasattr(type(vae), name):
+            intercept(type(vae), name, _through_kiln)
+    attached = copy.copy(vae)
+    attached.kiln_attachment = Attachment(node)
+    return attached

@@ -1,18 +1,14 @@
-"""Work for the worker. An order is what a region needs; each attempt at it is a job."""
+"""The list of jobs that users see. A job is one attempt at a build, or one timing."""
 
 import os
 import threading
-import time
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...backends import Recipe
-from ...contract.messages import BuildTask, Request, Setup
-from ...store import Entry, Key
-from ..artifacts.history import Circumstances
 from ..failure import Failure
 
+STATES = ("queued", "running", "done", "failed", "cancelled", "dropped")
 _KEPT_JOBS = 500
 
 
@@ -29,7 +25,13 @@ class Job:
     elapsed_s: float = 0.0
     memory_bytes: int = 0
     failure: Failure | None = None
+    reason: str = ""
+    """Why a dropped job was never tried."""
     id: str = field(default_factory=lambda: os.urandom(6).hex())
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in ("queued", "running")
 
     def fail(self, failure: Failure) -> None:
         self.failure, self.stage, self.state = failure, failure.stage, "failed"
@@ -56,7 +58,7 @@ class JobList:
     def add(self, job: Job) -> Job:
         with self._lock:
             self._jobs.append(job)
-            if len(self._jobs) > _KEPT_JOBS and self._jobs[0].state not in ("queued", "running"):
+            if len(self._jobs) > _KEPT_JOBS and not self._jobs[0].is_open:
                 self._jobs.popleft()
         return job
 
@@ -65,49 +67,13 @@ class JobList:
         job.fail(failure)
         self.add(job)
 
+    def remove_failed(self) -> list[Failure]:
+        """Dropped jobs go with them, since a failure was their reason."""
+        with self._lock:
+            failures = [job.failure for job in self._jobs if job.failure is not None]
+            self._jobs = deque(job for job in self._jobs if job.failure is None and job.state != "dropped")
+        return failures
+
     def all(self) -> list[Job]:
         with self._lock:
             return list(self._jobs)
-
-
-@dataclass(frozen=True)
-class Attempt:
-    key: Key
-    recipe: Recipe
-    task: BuildTask
-
-
-@dataclass(eq=False)
-class BuildRequest:
-    name: str
-    """Equal for orders that ask for the same thing."""
-    request: Request
-    backend: str
-    setup: Setup
-    circumstances: Circumstances
-    job: Job
-    rungs: list[Attempt] = field(default_factory=list)
-    """The attempts still to make, in turn."""
-    known: set[str] = field(default_factory=set)
-    """The entries that were in the store already, and did not serve."""
-    why: str = ""
-    """What changed since an earlier build of this region."""
-    to_time: Entry | None = None
-    """The artifact to time, once no rung is left."""
-    wants_timing: bool = False
-    is_spare: bool = False
-    """Another backend serves the region already, so this can wait for an idle moment."""
-    position: str = ""
-    node_id: str | None = None
-
-    waited: bool = False
-    cancelled: bool = False
-    spent_s: float = 0.0
-    failure: Failure | None = None
-    """The first one, which later rungs would only obscure."""
-    queued_at: float = field(default_factory=time.monotonic)
-    ended: threading.Event = field(default_factory=threading.Event)
-
-    @property
-    def uses_device_memory(self) -> bool:
-        return self.request["device"] != "cpu"

@@ -2,15 +2,15 @@
 
 from ...watchdog import Usage
 from ..artifacts.cache import GB
-from .jobs import BuildRequest
+from .request import BuildRequest
 
 _WORTH_MENTIONING_S = 5
 
 
-def progress_text(order: BuildRequest, deadline_s: float, usage: Usage) -> str:
-    job = order.job
+def progress_text(request: BuildRequest, deadline_s: float, usage: Usage) -> str:
+    job = request.job
     lines = [
-        f"Compiling {order.position}: {job.region} with {job.backend}",
+        f"Compiling {request.position}: {job.region} with {job.backend}",
         f"{job.stage}, {usage.elapsed_s:.0f} s of at most {deadline_s:.0f} s, {usage.memory_bytes / GB:.1f} GB",
     ]
     # What tells a slow build from a stuck one.
@@ -20,5 +20,5 @@ def progress_text(order: BuildRequest, deadline_s: float, usage: Usage) -> str:
     return "\n".join(lines)
 
 
-def waiting_text(order: BuildRequest) -> str:
-    return f"Waiting at {order.position}: {order.job.region} with {order.job.backend}\n{order.job.waiting}"
+def waiting_text(request: BuildRequest) -> str:
+    return f"Waiting at {request.position}: {request.job.region} with {request.job.backend}\n{request.job.waiting}"

@@ -1,232 +1,276 @@
-"""Decides which order runs when. One worker runs at a time, on a thread that lives only while there is work."""
+"""Decides which request runs when, and is the only code that changes a request's state. It starts no thread."""
 
 import contextlib
 import logging
-import math
 import threading
 import time
-from collections.abc import Iterator
-from functools import partial
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from typing import Protocol
 
 import torch
 
 from ...store import Key
-from .. import host
-from ..artifacts.cache import GB
-from ..failure import Failure
-from .jobs import BuildRequest
+from .jobs import JobList
 from .progress import waiting_text
-from .runner import JobRunner
+from .request import BuildRequest, JobResult, Priority, State
 
-if TYPE_CHECKING:
-    from ..engine import Engine
-
-_POLL_S = 0.05
+POLL_S = 0.05
 _CANCEL_GRACE_S = 1.0
-_WARM_WHILE_WAITING_S = 10.0
+_ASK_AGAIN_S = 0.2
+_Kind = JobResult.Kind
 
 log = logging.getLogger("kiln")
 
 
-class BuildQueue:
-    def __init__(self, engine: "Engine") -> None:
-        self._engine = engine
-        self._attempts = JobRunner(engine)
-        self._lock = threading.Lock()
-        self._orders: dict[str, BuildRequest] = {}
-        self._running: BuildRequest | None = None
-        self._thread: threading.Thread | None = None
-        self._holds = 0
-        self._claimed_elsewhere: set[BuildRequest] = set()
-        self._unload_asked_for: BuildRequest | None = None
+class Server(Protocol):
+    """What the queue asks of ComfyUI. The package `host` is one."""
 
-    def submit(self, order: BuildRequest) -> BuildRequest:
-        """Returns the order that stands for this one: itself, or an equal one that was placed before."""
+    def is_idle(self) -> bool: ...
+    def check_interrupt(self) -> None: ...
+    def show_on_node(self, node_id: str | None, text: str) -> None: ...
+    def free_device_bytes(self, device: torch.device) -> int: ...
+    def make_room(self, device: torch.device, size: int) -> None: ...
+    def empty_device_cache(self) -> None: ...
+    def ask_to_unload_models(self) -> None: ...
+
+
+class BuildQueue:
+    def __init__(
+        self, jobs: JobList, server: Server, turn_after_s: float, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._jobs, self._server, self._turn_after_s, self._clock = jobs, server, turn_after_s, clock
+        self._lock = threading.RLock()
+        self._requests: dict[str, BuildRequest] = {}
+        """By name, those that have not ended. One that is being cancelled has left, so that it can be asked anew."""
+        self._ask_again_at: dict[BuildRequest, float] = {}
+        self._holds = 0
+        self._turn_is_owed = False
+        self._unload_asked_for: BuildRequest | None = None
+        self.running: BuildRequest | None = None
+        self.changes = 0
+        """Rises whenever a job starts or ends, so that a step can tell whether it had the machine to itself."""
+        self.on_work: Callable[[], None] = lambda: None
+        """Called whenever there is something for `start_next`."""
+
+    def submit(self, request: BuildRequest) -> BuildRequest:
+        """Returns the request that stands for this one: itself, or an equal one that came before."""
         with self._lock:
-            placed = self._orders.setdefault(order.name, order)
-            if placed is order:
-                self._engine.jobs.add(order.job)
-            placed.is_spare &= order.is_spare
-            placed.wants_timing |= order.wants_timing
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._work, name="kiln-builds", daemon=True)
-                self._thread.start()
+            placed = self._requests.setdefault(request.name, request)
+            if placed is request:
+                request.since = self._clock()
+                self._jobs.add(request.job)
+            placed.priority = min(placed.priority, request.priority)
+            placed.wants_timing |= request.wants_timing
+        self.on_work()
         return placed
 
-    def ordered_keys(self) -> list[Key]:
+    def open_requests(self) -> list[BuildRequest]:
         with self._lock:
-            return [rung.key for order in self._orders.values() for rung in order.rungs[:1]]
+            return list(self._requests.values())
 
-    def wait(self, order: BuildRequest) -> None:
-        """Pause the sampler for this order. ComfyUI's Cancel cancels it."""
-        if order.uses_device_memory:
-            host.empty_device_cache()
-        order.waited = True
-        try:
-            while not order.ended.wait(_POLL_S):
-                host.check_interrupt()
-        except BaseException:
-            order.cancelled = True
-            order.ended.wait(_CANCEL_GRACE_S)
-            raise
+    def requested_keys(self) -> list[Key]:
+        return [attempt.key for request in self.open_requests() for attempt in request.attempts[:1]]
+
+    @property
+    def is_held(self) -> bool:
+        return self._holds > 0
 
     @contextlib.contextmanager
     def holding_worker(self) -> Iterator[None]:
-        """Keep the worker warm, as more orders are about to come."""
-        self._holds += 1
+        """Keep the worker warm and free, as a sampler is about to wait for more builds."""
+        with self._lock:
+            self._holds += 1
         try:
             yield
         finally:
-            self._holds -= 1
+            with self._lock:
+                self._holds -= 1
+
+    def promote(self, request: BuildRequest) -> None:
+        """A sampler is about to wait for it."""
+        with self._lock:
+            request.priority = Priority.WAITED
+
+    def wait(self, request: BuildRequest) -> None:
+        """Pause the sampler until this request ends. ComfyUI's Cancel cancels it."""
+        try:
+            if request.uses_device_memory:
+                self._server.empty_device_cache()
+            self.promote(request)
+            while not request.ended.wait(POLL_S):
+                self._server.check_interrupt()
+                self.on_work()
+        except BaseException:
+            self.cancel_request(request)
+            request.ended.wait(_CANCEL_GRACE_S)
+            raise
 
     def cancel(self, job_id: str) -> bool:
         """Whether such a job was queued or running."""
         with self._lock:
-            orders = [order for order in self._orders.values() if order.job.id == job_id]
-        for order in orders:
-            order.cancelled = True
-        return bool(orders)
+            found = [
+                request for request in (*self._requests.values(), self.running) if request and request.job.id == job_id
+            ]
+            for request in found:
+                self.cancel_request(request)
+        return bool(found)
+
+    def cancel_request(self, request: BuildRequest) -> None:
+        with self._lock:
+            if request.state is State.RUNNING:
+                request.state = State.CANCELLING
+                del self._requests[request.name]
+            elif request.state in (State.QUEUED, State.BLOCKED):
+                self._end(request, State.CANCELLED)
+
+    def take_turn(self) -> list[BuildRequest]:
+        """The overdue requests that an idle queue never ran, for a sampler to wait for before it starts."""
+        with self._lock:
+            overdue = [each for each in self._requests.values() if _needs_idle(each) and self._is_overdue(each)]
+            # A timing is not worth a build's work. No other build starts until the next sampler has given this turn.
+            is_building = self.running is not None and not _needs_idle(self.running)
+            self._turn_is_owed = bool(overdue) and is_building
+            if is_building:
+                return []
+            # Timings are short. Builds take one turn each, so that no prompt waits for all of them.
+            return [each for each in overdue if each.to_time] + [each for each in overdue if not each.to_time][:1]
 
     def before_sampling(self, *, may_unload: bool) -> None:
-        """Clear the device for the sampler, after giving overdue orders the turn that an idle queue never did."""
-        with self._lock:
-            overdue = [order for order in self._orders.values() if _needs_idle(order) and self._is_overdue(order)]
-        # Timings are short. Builds take one turn each, so that no prompt waits for all of them.
-        turn = [order for order in overdue if not order.rungs] + [order for order in overdue if order.rungs][:1]
+        """Give overdue requests their turn, and then clear the device for the sampler."""
         with self.holding_worker():
-            for order in turn:
-                log.info("Kiln: %s takes its turn on the device before this sampler run.", order.job.region)
-                if order.uses_device_memory and may_unload:
-                    host.make_room(torch.device(order.request["device"]), _device_bytes(order))
-                self.wait(order)
-        while (running := self._running) and running.uses_device_memory and not running.waited:
-            time.sleep(_POLL_S)
+            for request in self.take_turn():
+                log.info("Kiln: %s takes its turn on the device before this sampler run.", request.job.region)
+                if request.uses_device_memory and may_unload:
+                    self._server.make_room(torch.device(request.call["device"]), request.device_bytes)
+                self.wait(request)
+        while (running := self.running) and running.uses_device_memory and not running.is_waited:
+            self._server.check_interrupt()
+            time.sleep(POLL_S)
 
-    def _is_overdue(self, order: BuildRequest) -> bool:
-        return time.monotonic() - order.queued_at >= self._engine.settings.turn_after_s
+    def start_next(self) -> BuildRequest | None:
+        """The request whose job is to run now, if any may. Its result goes to `finish`."""
+        with self._lock:
+            for request in sorted(self._requests.values(), key=_rank):
+                if request.state is State.BLOCKED and self._clock() < self._ask_again_at[request]:
+                    continue
+                if reason := self._reason_to_wait(request):
+                    self.note_waiting(request, reason)
+                    continue
+                request.state, self.running = State.RUNNING, request
+                self.changes += 1
+                return request
+        return None
 
-    def _work(self) -> None:
-        last_busy = time.monotonic()
-        while True:
-            with self._lock:
-                orders = sorted(self._orders.values(), key=lambda order: (not order.waited, order.is_spare))
-            if any(self._advance(order) for order in orders):
-                last_busy = time.monotonic()
-                continue
-            # A worker that has touched the GPU holds memory there.
-            stay_warm = orders and not any(order.uses_device_memory for order in orders)
-            if not (self._holds or (stay_warm and time.monotonic() - last_busy < _WARM_WHILE_WAITING_S)):
-                self._attempts.stop_worker()
-                with self._lock:
-                    if not self._orders:
-                        self._thread = None
-                        return
-            time.sleep(_POLL_S)
-
-    def _advance(self, order: BuildRequest) -> bool:
-        """Run the order's next job if it may run now."""
-        try:
-            if not order.cancelled and not self._run_job(order):
+    def must_stop(self, request: BuildRequest) -> bool:
+        """Whether the running job has to give way."""
+        with self._lock:
+            if request.state is State.CANCELLING:
+                return True
+            if request.is_waited:
                 return False
-        except Exception as error:
-            log.exception("Kiln: a build went wrong in the server.")
-            cause = f"{type(error).__name__}: {error}"
-            order.failure = Failure("unavailable", order.backend, order.job.region, order.job.stage, cause)
-            self._engine.outages.note_failure(order.failure, order.circumstances)
-            order.job.fail(order.failure)
-            order.rungs, order.to_time = [], None
-        finally:
-            self._running = None
-        if order.cancelled or not (order.rungs or order.to_time):
-            self._end(order)
-        return True
+            waited = [each for each in self._requests.values() if each.is_waited and each.state is State.QUEUED]
+        # A timing that shares the machine with a prompt is worth nothing.
+        return any(not each.to_time for each in waited) or (_needs_idle(request) and not self._server.is_idle())
 
-    def _run_job(self, order: BuildRequest) -> bool:
-        # Set before the check for an idle server, so that a sampler that starts just now sees it.
-        self._running = order
-        if reason := self._reason_to_wait(order):
-            self._note_waiting(order, reason)
-            return False
-        interrupted = partial(self._must_give_way, order)
-        if not order.rungs:
-            prompt = host.prompt_id()
-            self._attempts.time(
-                order, interrupted, lambda: order.waited or (host.is_idle() and host.prompt_id() == prompt)
+    def finish(self, request: BuildRequest, result: JobResult) -> None:
+        with self._lock:
+            self.running, job = None, request.job
+            self.changes += 1
+            if result.kind is _Kind.DONE:
+                request.failure = None
+                # Listed before the build ends, so that no gap looks idle.
+                if result.built is not None and request.wants_timing and request.state is State.RUNNING:
+                    self.submit(request.timing_of(result.built))
+                job.state = "done"
+                self._end(request, State.DONE)
+                return
+            request.failure = request.failure or result.failure
+            goes_on = result.kind in (_Kind.INTERRUPTED, _Kind.BLOCKED) or (
+                result.kind is _Kind.FAILED and bool(request.attempts)
             )
-            return True
-        claim = self._engine.cache.own.claim(order.rungs[0].key)
-        if claim is None:
-            self._claimed_elsewhere.add(order)
-            self._note_waiting(order, "another server is building it")
-            return False
-        self._claimed_elsewhere.discard(order)
-        with claim:
-            self._attempts.build(order, interrupted)
-        return True
+            if goes_on and request.state is State.RUNNING:
+                self._requeue(request, result)
+            if result.failure is not None and result.kind is _Kind.DROPPED:
+                job.state, job.reason = "dropped", f"{result.failure.region} failed before it: {result.failure.cause}"
+            elif result.failure is not None:
+                job.fail(result.failure)
+            elif job is not request.job:
+                job.state = "cancelled"
+            if request.state in (State.RUNNING, State.CANCELLING):
+                self._end(request, State.FAILED if request.state is State.RUNNING else State.CANCELLED)
 
-    def _reason_to_wait(self, order: BuildRequest) -> str | None:
-        if order.waited:
+    def abandon(self, request: BuildRequest) -> None:
+        """End it whatever its state, after an exception that left no result."""
+        with self._lock:
+            if self.running is request:
+                self.running = None
+            if not request.ended.is_set():
+                self._end(request, State.FAILED if request.failure else State.CANCELLED)
+
+    def note_waiting(self, request: BuildRequest, reason: str) -> None:
+        if request.job.waiting != reason:
+            request.job.waiting = reason
+            self._show(request, waiting_text(request))
+
+    def _requeue(self, request: BuildRequest, result: JobResult) -> None:
+        if result.kind is _Kind.BLOCKED:
+            request.state, self._ask_again_at[request] = State.BLOCKED, self._clock() + _ASK_AGAIN_S
+            self.note_waiting(request, "another server is building it")
+        else:
+            request.state, request.job = State.QUEUED, self._jobs.add(request.next_job())
+
+    def _is_overdue(self, request: BuildRequest) -> bool:
+        return self._clock() - request.since >= self._turn_after_s
+
+    def _reason_to_wait(self, request: BuildRequest) -> str | None:
+        if request.is_waited:
             return None
         if self._holds:
             return "a sampler is waiting for other builds"
-        if not host.is_idle():
-            if not order.rungs:
+        if not self._server.is_idle():
+            if request.to_time:
                 return "timings are taken between prompts"
-            if order.uses_device_memory:
+            if request.uses_device_memory:
                 return "the sampler has the GPU"
-            if order.is_spare and not self._is_overdue(order):
+            if self._turn_is_owed and any(map(_needs_idle, self._requests.values())):
+                return "timings take their turn first, at the next sampler run"
+            if request.priority is Priority.SPARE and not self._is_overdue(request):
                 return "another backend serves it, so this one is tried between prompts"
-        if order.uses_device_memory and host.free_device_bytes(torch.device(order.request["device"])) < _device_bytes(
-            order
-        ):
-            if self._is_overdue(order) and self._unload_asked_for is not order:
-                self._unload_asked_for = order
-                log.info("Kiln: unloading models to make room for a build of %s.", order.job.region)
-                host.ask_to_unload_models()
+        device = torch.device(request.call["device"])
+        if request.uses_device_memory and self._server.free_device_bytes(device) < request.device_bytes:
+            if self._is_overdue(request) and self._unload_asked_for is not request:
+                self._unload_asked_for = request
+                log.info("Kiln: unloading models to make room for a build of %s.", request.job.region)
+                self._server.ask_to_unload_models()
             return "too little VRAM is free"
         return None
 
-    def _must_give_way(self, order: BuildRequest) -> bool:
-        if order.cancelled:
-            return True
-        if order.waited:
-            return False
-        with self._lock:
-            someone_waits = any(
-                other.waited and other not in self._claimed_elsewhere for other in self._orders.values()
-            )
-        return someone_waits or (order.uses_device_memory and not host.is_idle())
+    def _end(self, request: BuildRequest, state: State) -> None:
+        if self._requests.get(request.name) is request:
+            del self._requests[request.name]
+        self._ask_again_at.pop(request, None)
+        request.state, request.job.waiting = state, ""
+        if request.job.is_open:
+            request.job.state = "cancelled"
+        is_last = not any(other.node_id == request.node_id for other in self._requests.values())
+        if request.failure is not None:
+            self._show(request, f"A build failed\n{request.failure.explain()}")
+        elif is_last and not request.is_waited:
+            self._show(request, "Cancelled" if state is State.CANCELLED else "Built\nThe next run uses it.")
+        request.ended.set()
 
-    def _note_waiting(self, order: BuildRequest, reason: str) -> None:
-        if order.job.waiting != reason:
-            order.job.waiting = reason
-            host.show_on_node(order.node_id, waiting_text(order))
-
-    def _end(self, order: BuildRequest) -> None:
-        with self._lock:
-            del self._orders[order.name]
-            is_last = not any(other.node_id == order.node_id for other in self._orders.values())
-        self._claimed_elsewhere.discard(order)
-        if order.cancelled or (is_last and not self._holds):
-            self._attempts.stop_worker()
-        if order.job.state in ("queued", "running"):
-            order.job.state, order.job.waiting = "cancelled", ""
-        if order.failure is not None:
-            host.show_on_node(order.node_id, f"A build failed\n{order.failure.explain()}")
-        elif is_last and not order.waited:
-            host.show_on_node(order.node_id, "Cancelled" if order.cancelled else "Built\nThe next run uses it.")
-        order.ended.set()
+    def _show(self, request: BuildRequest, text: str) -> None:
+        """A text that cannot be sent must not leave a request between two states."""
+        try:
+            self._server.show_on_node(request.node_id, text)
+        except Exception:
+            log.exception("Kiln: a node's status could not be shown.")
 
 
-def _needs_idle(order: BuildRequest) -> bool:
-    return order.uses_device_memory or not order.rungs
+def _needs_idle(request: BuildRequest) -> bool:
+    return request.uses_device_memory or request.to_time is not None
 
 
-def _device_bytes(order: BuildRequest) -> int:
-    """A guess: the worker's context, the weights and a few times the activations."""
-
-    def size(layouts: list[tuple[list[int], str]]) -> int:
-        return sum(math.prod(shape) * int(getattr(torch, dtype).itemsize) for shape, dtype in layouts)
-
-    return GB + 2 * size(order.request["weights"]) + 24 * size(order.request["inputs"])
+def _rank(request: BuildRequest) -> tuple[int, bool]:
+    """A timing is short, and its artifact is of no use until it is done."""
+    return request.priority, request.to_time is None

@@ -4,16 +4,16 @@ import io
 import zipfile
 from pathlib import Path
 
-from ..engine import Engine
+from .jobs import JobList
 from .reproducer import RECORD
 
 
-def find_reproducer(engine: Engine, job_id: str) -> Path | None:
-    failure = next((job.failure for job in engine.jobs.all() if job.id == job_id), None)
+def find_reproducer(jobs: JobList, reproducers: Path, job_id: str) -> Path | None:
+    failure = next((job.failure for job in jobs.all() if job.id == job_id), None)
     if failure is None or not failure.reproducer:
         return None
     # A remembered failure is read from a file, so only the last part of its path is believed.
-    folder = engine.cache.own.root / "reproducers" / Path(failure.reproducer).name
+    folder = reproducers / Path(failure.reproducer).name
     return folder if (folder / RECORD).is_file() else None
 
 

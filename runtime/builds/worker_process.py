@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ...backends.source import checkout_digest
 from ...contract import messages
 from ...store import Scratch
 from ...watchdog import Child, Limits, Outcome, Usage, available_memory
@@ -56,6 +57,7 @@ class WorkerProcess:
         try:
             (folder / "tmp").mkdir()
             messages.write(folder / messages.SETUP, setup)
+            (folder / messages.SOURCE).write_text(checkout_digest(), encoding="utf-8")
         except OSError:
             self._scratch.remove()
             raise
@@ -97,11 +99,13 @@ class WorkerProcess:
         """Block until the task ends. `artifact` is copied in for it. Raises OSError if it cannot be handed over."""
         shutil.rmtree(self._scratch.path / str(self._tasks - 1), ignore_errors=True)
         folder = self._scratch.path / str(self._tasks)
-        self._tasks += 1
+        # The worker waits for this number until a task is there, so a hand-over that failed is made in the same place.
+        shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         if artifact is not None:
             shutil.copytree(artifact, folder / messages.ARTIFACT)
         messages.write(folder / messages.TASK, task)
+        self._tasks += 1
 
         outcome = self._child.watch(
             limits,

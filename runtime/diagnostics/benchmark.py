@@ -69,7 +69,7 @@ def _build(contender: Contender, positive: Any, latent: torch.Tensor, cfg: float
         contender.absent = str(error)
         return
     _sample(contender, positive, latent, cfg, steps=1)
-    rows = engine().reports[-1].rows
+    rows = engine().journal.runs[-1].rows
     compiled = sum(row.compiled_calls for row in rows)
     if not compiled:
         contender.absent = next((row.reason for row in rows if row.reason), "the model has no region to compile")

@@ -1,6 +1,7 @@
 """Runs the doctor for a server: on a thread of its own, and one run at a time."""
 
 import threading
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,14 @@ class DoctorRun:
         self._running = threading.Lock()
         self._findings: list[Finding] = []
 
-    def start(self, settings: Settings, temp: Path, device: torch.device) -> bool:
-        """False if a run is under way."""
+    def start(self, settings: Settings, temp: Path, device: torch.device, alone: AbstractContextManager[None]) -> bool:
+        """False if a run is under way. Within `alone`, the build queue has no worker."""
         if not self._running.acquire(blocking=False):
             return False
         self._findings = []
-        threading.Thread(target=self._run, args=(settings, temp, device), name="kiln-doctor", daemon=True).start()
+        threading.Thread(
+            target=self._run, args=(settings, temp, device, alone), name="kiln-doctor", daemon=True
+        ).start()
         return True
 
     def status(self) -> dict[str, Any]:
@@ -32,10 +35,11 @@ class DoctorRun:
         is_running = self._running.locked()
         return {"running": is_running, "versions": versions(), "backends": list(map(asdict, self._findings))}
 
-    def _run(self, settings: Settings, temp: Path, device: torch.device) -> None:
+    def _run(self, settings: Settings, temp: Path, device: torch.device, alone: AbstractContextManager[None]) -> None:
         try:
-            for name in backends.NAMES:
-                self._findings.append(examine(settings, temp, device, name))
+            with alone:
+                for name in backends.NAMES:
+                    self._findings.append(examine(settings, temp, device, name))
         finally:
             self._running.release()
 

@@ -14,6 +14,7 @@ import torch
 
 from ...backends import Program
 from ...contract.comparison import compare
+from .. import host
 
 _SIGHTINGS = 3
 """Calls with the same addresses, after which the weights count as staying put."""
@@ -72,7 +73,8 @@ class CudaGraphs:
         if has_room and self._sightings[key] == _SIGHTINGS and sum(t.nbytes for t in inputs) <= _LARGEST_INPUT_BYTES:
             outputs = program(list(tensors))
             try:
-                self._graphs[key] = self._record(program, kind, inputs, tensors[count:], outputs)
+                with host.outside_allocation_record():
+                    self._graphs[key] = self._record(program, kind, inputs, tensors[count:], outputs)
             except RuntimeError as error:
                 self._failure = f"no CUDA graph could be recorded: {error}".splitlines()[0]
                 log.warning("Kiln: %s", self._failure)

@@ -1,4 +1,4 @@
-"""Runs an artifact for one call, and on its first call compares it with eager."""
+"""Runs an artifact for one call, or the block itself as the reference for it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ import torch
 
 from ... import backends
 from ...backends.attention import CALL_OPTIONS
+from ...backends.opaque_call import CALL_BLOCK
 from ...backends.opaque_linear import CALL_LAYERS
-from ...contract import Uncompilable
 from ...contract.clock import synchronised_clock
 from ...contract.comparison import Comparison, all_finite, compare
 from ...contract.values import encode
@@ -17,36 +17,38 @@ from .. import host
 from ..artifacts import quarantine
 from ..artifacts.artifact import Artifact
 from ..artifacts.guards import Options
+from ..blocks.block import Block
 from ..blocks.call import Call, as_program_inputs
 from ..blocks.swap import Forward
-from ..blocks.weights import Weights
 from .cuda_graphs import CudaGraphs
+from .flops import FlopCounter
 
 
 def execute(
     artifact: Artifact,
     call: Call,
-    weights: Weights,
+    block: Block,
     options: Options,
     recorder: quarantine.CrashRecorder,
     graphs: CudaGraphs | None,
 ) -> Sequence[torch.Tensor]:
     """The artifact's flat outputs. The call's own tensors are left as they are."""
     assert artifact.program is not None
-    if weights.layers_cast and not artifact.entry.meta["casts_to_input"]:
-        raise Uncompilable("its weights are offloaded or patched, and its layers compute in several precisions")
+    weights = block.weights
     after_use: list[Callable[[], None]] = []
-    options_token, layers_token = CALL_OPTIONS.set(options), CALL_LAYERS.set(weights.opaque_layers)
+    tokens = CALL_OPTIONS.set(options), CALL_LAYERS.set(weights.opaque_layers), CALL_BLOCK.set(block.live)
     try:
-        inputs = as_program_inputs(call.tensors, weights.take(after_use))
-        recorder.running[:] = artifact.label
-        if graphs is None:
-            return artifact.program(inputs)
-        return graphs.run(artifact.program, call.layout, inputs, len(call.tensors))
+        with weights.looking():
+            inputs = as_program_inputs(call.tensors, weights.take(after_use))
+            recorder.running[:] = artifact.label
+            if graphs is None:
+                return artifact.program(inputs)
+            return graphs.run(artifact.program, call.layout, inputs, len(call.tensors))
     finally:
         recorder.running[:] = quarantine.NOTHING
-        CALL_OPTIONS.reset(options_token)
-        CALL_LAYERS.reset(layers_token)
+        CALL_OPTIONS.reset(tokens[0])
+        CALL_LAYERS.reset(tokens[1])
+        CALL_BLOCK.reset(tokens[2])
         for give_back in after_use:
             give_back()
 
@@ -64,6 +66,7 @@ class Reference:
 
     outputs: list[torch.Tensor]
     seconds: float
+    flops: int
     has_same_form: bool
 
     @property
@@ -74,15 +77,17 @@ class Reference:
         return compare(outputs if self.has_same_form else [], self.outputs, call.tensors, precision)
 
 
-def run_reference(artifact: Artifact, call: Call, eager: Forward, options: Options) -> Reference:
+def run_reference(artifact: Artifact, call: Call, block: Block, eager: Forward, options: Options) -> Reference:
     """On copies, since blocks overwrite their inputs."""
     # Otherwise the backend's buffers and eager's would add up.
     backends.backend(artifact.backend).release_memory()
     copies = [tensor.clone() for tensor in call.tensors]
     args, kwargs = call.arguments(copies, options)
-    started = synchronised_clock(call.device)
-    returned: Any = eager(*args, **kwargs)
-    seconds = synchronised_clock(call.device) - started
+    with block.weights.looking(), FlopCounter() as counter:
+        started = synchronised_clock(call.device)
+        returned: Any = eager(*args, **kwargs)
+        seconds = synchronised_clock(call.device) - started
     known = list(copies)
     has_same_form = encode(call.outcome(returned, args, kwargs), known) == artifact.returned
-    return Reference([*(copies[index] for index in artifact.written), *known[len(copies) :]], seconds, has_same_form)
+    outputs = [*(copies[index] for index in artifact.written), *known[len(copies) :]]
+    return Reference(outputs, seconds, counter.total, has_same_form)

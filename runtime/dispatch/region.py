@@ -1,201 +1,185 @@
-"""Dispatches the calls of one module."""
+"""Dispatches the calls of one module: it finds each call's plan, and carries it out."""
 
+import logging
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
-from ... import backends
 from ...contract import Uncompilable
-from ...contract.clock import synchronised_clock
-from ...contract.comparison import ROUNDING_LAYERS
 from .. import host
-from ..artifacts.artifact import Artifact, Verification
 from ..artifacts.guards import patches_attention
-from ..blocks.block import Block, is_own_method
+from ..blocks.block import Block
 from ..blocks.call import Call, Form
-from ..blocks.regions import encloses_block, find_regions, heavy_parts, is_lone_product
+from ..blocks.regions import encloses_block, find_regions, has_other_entries, heavy_parts, is_lone_product
 from ..blocks.swap import Forward, swapped
-from ..failure import Failure
-from ..planning.plan import Plan
-from .execution import execute, run_reference, without_override
+from ..builds.failure_log import FailureLog
+from ..builds.queue import BuildQueue
+from ..failure import BUG_ADVICE, Failure, KilnError, first_line
+from ..options import NodeOptions
+from ..planning.plan import Compiled, Descend, Eager, Wait
+from ..planning.planner import Planner
+from .compiled_calls import EAGER, CompiledCalls, PlannedCall
+from .step import Step
+from .tally import Tallies, Tally
 
-if TYPE_CHECKING:
-    from .run import Run
+_GIVES_WAY = "other code takes part in its attention"
 
-_TIMED_CALLS = 2
-_EAGER = object()
-"""In place of a result: the call must run in eager after all."""
+log = logging.getLogger("kiln")
+
+
+@dataclass
+class Dispatch:
+    """What the regions of one run share."""
+
+    node: NodeOptions
+    planner: Planner
+    queue: BuildQueue
+    failures: FailureLog
+    tallies: Tallies
+    compiled: CompiledCalls
+    kept_blocks: dict[nn.Module, Block]
+    step: Step = field(default_factory=Step)
+    has_met_foreign_code: bool = False
+
+    def report_failure(self, tally: Tally) -> None:
+        if isinstance(tally.plan, Compiled) or (failure := tally.plan.failure) is None:
+            return
+        if self.failures.warn(failure) and failure.stage == "probe":
+            self.failures.add(failure)
+        if self.node.on_failure == "error":
+            raise KilnError(f"Kiln: {failure.explain(falls_back=False)}")
 
 
 class Region:
-    def __init__(self, run: "Run", module: nn.Module, position: str, *, is_part: bool = False) -> None:
+    def __init__(self, dispatch: Dispatch, module: nn.Module, position: str, *, within: "Region | None" = None) -> None:
         self.module = module
-        self._run, self._position = run, position
+        self._dispatch, self._position = dispatch, position
         self._class = type(module)
-        kept = run.kept_blocks.get(module)
+        kept = dispatch.kept_blocks.get(module)
         self._block = kept if kept is not None and kept.resume() else None
-        self._routes: dict[object, list[Plan]] = {}
+        self._tallies: dict[Hashable, list[Tally]] = {}
         self._weights: object = None
         self._form: Form | None = None
+        self._is_outermost = within is None
+        is_part = within is not None and not within._encloses_block
         # A part's own parts are swapped along with it.
         self._parts: list[Region] | None = [] if is_part else None
-        self._encloses_block = not is_part and encloses_block(module)
+        self._encloses_block: bool = not is_part and encloses_block(module)
         # On a GPU its artifact would call the very kernel that eager calls.
-        self._pays_on_cpu_only = is_lone_product(module) and not run.choices.lowers_precision
+        self._pays_on_cpu_only = is_lone_product(module) and not dispatch.node.lowers_precision
 
     def __call__(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        run = self._run
-        if run.step.is_in_eager_call or (self._pays_on_cpu_only and args and not getattr(args[0], "is_cpu", True)):
+        dispatch = self._dispatch
+        step = dispatch.step
+        step.outermost_calls += self._is_outermost
+        if step.is_in_eager_call or (self._pays_on_cpu_only and args and not getattr(args[0], "is_cpu", True)):
             return forward(*args, **kwargs)
-        if (planned := self._plan(forward, args, kwargs)) is None:
+        counted = step.flops.total if step.flops else 0
+        tally, result = self._try_compiled(forward, args, kwargs)
+        if step.flops:
+            # Neither an artifact's own products nor the comparison's are work that ran uncompiled.
+            step.flops.total = counted
+        if result is not EAGER:
+            return result
+        if tally is None:
             return forward(*args, **kwargs)
-        route, call = planned
-        if route.artifact is not None and call is not None:
-            try:
-                if (result := self._call_compiled(route, route.artifact, call, forward)) is not _EAGER:
-                    return result
-            except Uncompilable as reason:
-                route = run.detour(self._class.__name__, str(reason))
+        plan = tally.plan
         # The block within answers for itself.
-        if not (route.descends and self._encloses_block):
-            run.step.eager.append(route)
-        if route.descends:
-            with swapped((part.module, part) for part in self._heavy_parts()):
-                return forward(*args, **kwargs)
-        run.report_failure(route)
-        return self._eager(forward, *args, **kwargs)
+        if not (isinstance(plan, Descend) and self._encloses_block and plan.failure is None):
+            step.eager.append(tally)
+        dispatch.report_failure(tally)
+        if not isinstance(plan, Descend):
+            return self._eager(forward, *args, **kwargs)
+        if plan.reason != _GIVES_WAY:
+            dispatch.has_met_foreign_code, step.is_repeatable = True, False
+        with swapped((part.module, part) for part in self._heavy_parts()):
+            return forward(*args, **kwargs)
 
-    def _plan(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Plan, Call | None] | None:
-        """None for a call that is not worth counting."""
+    def _try_compiled(
+        self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Tally | None, Any]:
+        """The call's tally, if it is worth counting, and its result or EAGER."""
+        dispatch, name = self._dispatch, self._class.__name__
         try:
             call = Call(self._class, args, kwargs, self._form)
             self._form = call.form
             if call.form.is_light or host.is_capturing(call.device):
-                return None
-            return self._route(call, forward), call
+                return None, EAGER
+            block = self._current_block(call, forward)
+            tally = self._tally(block, call)
         except Uncompilable as reason:
-            return self._run.detour(self._class.__name__, str(reason)), None
+            return dispatch.tallies.unplanned(name, Descend(str(reason))), EAGER
         except host.Interrupt:
             raise
         except Exception as error:
+            if host.is_device_fault(error):
+                raise
             # A model that surprises Kiln must still render.
-            return self._run.detour_after(self._class.__name__, error), None
+            failure = Failure("unavailable", dispatch.node.backend, name, "dispatch", first_line(error), BUG_ADVICE)
+            if dispatch.failures.warn(failure):
+                log.info("Kiln: where that happened:", exc_info=error)
+            return dispatch.tallies.unplanned(name, Eager.after(failure)), EAGER
+        if not isinstance(plan := tally.plan, Compiled):
+            return tally, EAGER
+        planned = PlannedCall(dispatch.step, tally, plan, block, call, partial(self._eager, forward))
+        return tally, dispatch.compiled.run(planned)
+
+    def parts_reached_otherwise(self) -> list["Region"]:
+        """Those that must be regions from the start, since a call of the block may never pass through here."""
+        return self._heavy_parts() if has_other_entries(self.module) else []
 
     def _heavy_parts(self) -> list["Region"]:
         if self._parts is None:
             modules = (find_regions if self._encloses_block else heavy_parts)(self.module)
-            self._parts = [
-                Region(self._run, part, self._position, is_part=not self._encloses_block) for part in modules
-            ]
+            self._parts = [Region(self._dispatch, part, self._position, within=self) for part in modules]
         return self._parts
 
     def _eager(self, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        step = self._run.step
+        step = self._dispatch.step
         step.is_in_eager_call = True
         try:
             return forward(*args, **kwargs)
         finally:
             step.is_in_eager_call = False
 
-    def _route(self, call: Call, forward: Forward) -> Plan:
-        if not is_own_method(self.module, "forward", forward):
-            raise Uncompilable("another pack replaced its forward")
+    def _current_block(self, call: Call, forward: Forward) -> Block:
         if self._encloses_block and (call.opaque_attention or patches_attention(call.options)):
-            raise Uncompilable("other code takes part in its attention")
+            raise Uncompilable(_GIVES_WAY)
         block = self._block
-        if block is None or not block.is_current(call.dtype, call.device):
-            block = self._block = Block(self.module, call.dtype, call.device)
+        if block is None or block.forward != forward or not block.is_current(call.dtype, call.device):
+            with host.outside_allocation_record():
+                block = self._block = Block(self.module, call.dtype, call.device, forward)
             self._weights = None
-            self._run.kept_blocks[self.module] = block
+            self._dispatch.kept_blocks[self.module] = block
+            # Modules may have been added or replaced. A part's parts belong to the region around it.
+            self._parts = None if self._parts else self._parts
         if block.obstacle is not None:
             raise Uncompilable(block.obstacle)
-        weights = block.weights.layout()
+        return block
+
+    def _tally(self, block: Block, call: Call) -> Tally:
+        """Only a trace tells in which dtypes the layers want their weights, and these may call for another artifact."""
+        for _ in range(2):
+            tally = self._tally_for_weights(block, call)
+            if not isinstance(plan := tally.plan, Compiled) or plan.artifact.casts == block.casts:
+                return tally
+            block.cast_as(plan.artifact.casts)
+        raise Uncompilable("the precision of its layers depends on that of their weights")
+
+    def _tally_for_weights(self, block: Block, call: Call) -> Tally:
+        dispatch, weights = self._dispatch, block.weights.layout()
         if weights is not self._weights:
-            self._weights, self._routes = weights, self._run.routes_of(block.digest, weights)
-        routes = self._routes.setdefault((call.form, call.opaque_attention), [])
-        for route in routes:
-            if route.applies(call.options):
-                return route
-        routes.append(self._run.router.route(self._class, self._position, block, call, weights))
-        return routes[-1]
-
-    def _call_compiled(self, route: Plan, artifact: Artifact, call: Call, forward: Forward) -> Any:
-        host.check_interrupt()
-        step = self._run.step
-        if step.is_audit:
-            self._verify(route, artifact, call, forward)
-            return _EAGER
-        outputs = None
-        if (verification := artifact.verified.get(call.layout)) is None:
-            outputs = self._verify(route, artifact, call, forward)
-            if (verification := artifact.verified.get(call.layout)) is None:
-                return _EAGER
-        route.verification = verification
-        if outputs is None:
-            is_timed = verification.timed_calls < _TIMED_CALLS
-            started = synchronised_clock(call.device) if is_timed else 0.0
-            if (outputs := self._execute(route, artifact, call, call.options, forward)) is None:
-                return _EAGER
-            if is_timed:
-                verification.timed_calls += 1
-                verification.compiled_s = min(verification.compiled_s, synchronised_clock(call.device) - started)
-        step.compiled.append(route)
-        return artifact.deliver(call, outputs)
-
-    def _verify(self, route: Plan, artifact: Artifact, call: Call, forward: Forward) -> Any:
-        """The artifact's outputs, if they are right and serve as this call's result."""
-        self._run.step.is_steady = False
-        assert self._block is not None
-        weights, options = self._block.weights, without_override(call.options)
-        weights.page_in()
-        eager = partial(self._eager, forward)
-        if call.device.type != "cpu":
-            # Libraries load and choose their kernels on first use, which would count as eager's time.
-            run_reference(artifact, call, eager, options)
-        reference = run_reference(artifact, call, eager, options)
-        if not reference.can_judge:
-            route.reason = "eager's own result has NaN or infinite values, so there is nothing to compare with"
-            return None
-        started = synchronised_clock(call.device)
-        outputs = self._execute(route, artifact, call, options, forward)
-        seconds = synchronised_clock(call.device) - started
-        artifact.drop_files()
-        if outputs is None:
-            return None
-        precision = ROUNDING_LAYERS if weights.opaque_layers else artifact.entry.key.parts["precision"]
-        comparison = reference.judge(outputs, call, precision)
-        if not comparison.acceptable:
-            self._run.reject(route, "mismatch", "verify", str(comparison))
-            return None
-        route.reason = ""
-        artifact.verified.setdefault(call.layout, Verification(comparison.error, reference.seconds, seconds))
-        return outputs if options is call.options else None
-
-    def _execute(self, route: Plan, artifact: Artifact, call: Call, options: Any, forward: Forward) -> Any:
-        assert self._block is not None
-        run = self._run
-        graphs = run.cuda_graphs if route.replayable and not run.step.is_audit else None
-        try:
-            return execute(artifact, call, self._block.weights, options, run.engine.crash_recorder, graphs)
-        except (Uncompilable, host.Interrupt):
-            raise
-        except Exception as error:
-            # The traceback would keep the failed call's memory alive.
-            cause, is_memory = f"{type(error).__name__}: {error}".splitlines()[0], host.is_out_of_memory(error)
-        backends.backend(artifact.backend).release_memory()
-        if run.cuda_graphs is not None:
-            run.cuda_graphs.clear()
-        if is_memory:
-            host.empty_device_cache()
-            advice = "Use a smaller size or batch, or fewer ControlNets. The next run tries the artifact again."
-            assert route.supply is not None
-            failure = Failure("memory", artifact.backend, artifact.region, "run", cause, advice)
-            failure = route.supply.documented(failure, artifact.entry)
-            run.engine.jobs.add_failed(failure)
-            route.fall_back(failure.explain(), failure)
-            return None
-        # If eager raises too, the call is at fault and not the artifact. ComfyUI then shows eager's error.
-        run_reference(artifact, call, partial(self._eager, forward), options)
-        run.reject(route, "crash", "run", cause)
-        return None
+            self._weights, self._tallies = weights, dispatch.tallies.of_block(block.digest, weights)
+        tallies = self._tallies.setdefault((call.form, call.opaque_attention), [])
+        for tally in tallies:
+            if tally.plan.applies(call.options):
+                return tally
+        with host.outside_allocation_record():
+            planner = dispatch.planner.for_call(self._class, self._position, block, call)
+            while isinstance(plan := planner.plan(), Wait):
+                dispatch.queue.wait(plan.request)
+        tallies.append(Tally(self._class.__name__, call.form.sizes, plan))
+        return tallies[-1]

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -13,199 +13,211 @@ from torch import nn
 from ... import backends
 from ...contract.comparison import all_finite
 from .. import host
-from ..blocks.block import Block
-from ..blocks.regions import find_regions
+from ..artifacts.quarantine import CrashRecorder
+from ..blocks.regions import ModelTree
 from ..blocks.swap import swapped
-from ..diagnostics.report import RunReport
-from ..engine import Engine
-from ..failure import Failure, KilnError
-from ..options import AUTO, NodeOptions
-from ..planning.plan import Plan
-from ..planning.planner import Planner
+from ..failure import first_line
+from ..options import AUTO
+from ..planning.plan import Compiled, Eager
+from . import foreign_code
 from .cuda_graphs import CudaGraphs
-from .region import Region
+from .flop_share import FlopShare
+from .outcome import Journal, RunOutcome, rows_of
+from .region import Dispatch, Region
+from .step import Step
+from .step_timer import StepTimer
 
 Result = TypeVar("Result")
+
+_SLOWER = "real steps were slower with it than without"
+_PROBE = "a step was timed in eager, to see whether compiling pays"
 
 log = logging.getLogger("kiln")
 
 
-@dataclass
-class Step:
-    """One pass through the model. Its calls are counted once its result is known to be used."""
+@dataclass(frozen=True)
+class RunHeading:
+    """What a run's outcome says apart from its calls."""
 
-    compiled: list[Plan] = field(default_factory=list)
-    eager: list[Plan] = field(default_factory=list)
-    is_audit: bool = False
-    """Every artifact is compared with eager, and eager's result is used."""
-    is_in_eager_call: bool = False
-    is_steady: bool = True
-    """No artifact was new to it, so its time means something."""
+    kind: str
+    model: str
+    node_settings: dict[str, tuple[Any, str]]
+    why_no_graphs: str
 
 
 class Run:
     def __init__(
         self,
-        engine: Engine,
-        choices: NodeOptions,
-        model: nn.Module,
-        *,
-        may_unload: bool = True,
-        kept_blocks: dict[nn.Module, Block] | None = None,
+        heading: RunHeading,
+        dispatch: Dispatch,
+        recorder: CrashRecorder,
+        timer: StepTimer,
+        journal: Journal,
+        graphs: CudaGraphs | None,
     ) -> None:
-        """`may_unload` is false once a sampler is under way, as its models must then stay where they are.
-
-        `kept_blocks` carries the blocks' descriptions from run to run. On a GPU, making them takes as long as a step.
-        """
-        self.kept_blocks = {} if kept_blocks is None else kept_blocks
-        self.engine, self.choices, self.model = engine, choices, model
-        engine.notice_retry()
-        engine.queue.before_sampling(may_unload=may_unload)
-        self.router = Planner(engine, choices)
-        self.cuda_graphs, self._why_no_graphs = self._cuda_graphs()
-        modules = find_regions(model)
-        for gone in self.kept_blocks.keys() - model.modules():
-            del self.kept_blocks[gone]
-        self._regions = [Region(self, module, f"{index} of {len(modules)}") for index, module in enumerate(modules, 1)]
-        self._routes: dict[Hashable, dict[object, list[Plan]]] = {}
-        self._detours: dict[tuple[str, str], Plan] = {}
-        self._checks_results = True
-        self.step = Step()
+        self._heading, self.dispatch, self._recorder = heading, dispatch, recorder
+        self._timer, self._journal, self._graphs = timer, journal, graphs
+        self._prompt_id = host.prompt_id()
+        self._share = FlopShare()
+        self._tree: ModelTree | None = None
+        self._regions: list[Region] = []
         self.is_in_step = False
 
-    def _cuda_graphs(self) -> tuple[CudaGraphs | None, str]:
-        """The model's graphs, or what stands in their way if they were asked for."""
-        is_wanted = self.choices.options is not None and self.choices.options.effort == "high" and host.has_cuda()
-        obstacle = host.obstacle_to_cuda_graphs() if is_wanted else ""
-        if is_wanted and not obstacle:
-            return self.engine.cuda_graphs.setdefault(self.model, CudaGraphs()), ""
-        self.engine.cuda_graphs.pop(self.model, None)
-        return None, obstacle
-
-    def routes_of(self, block_digest: str, weights: Hashable) -> dict[object, list[Plan]]:
-        """Equal blocks share their routes."""
-        return self._routes.setdefault((block_digest, weights), {})
-
-    def detour(self, region: str, reason: str) -> Plan:
-        """The route of calls that cannot even be described to the worker."""
-        if (region, reason) not in self._detours:
-            self._detours[region, reason] = Plan(region, reason=reason, descends=True)
-        return self._detours[region, reason]
-
-    def detour_after(self, region: str, error: Exception) -> Plan:
-        """The route of calls that Kiln's own code stumbled over."""
-        cause = f"{type(error).__name__}: {error}".splitlines()[0]
-        if (region, cause) not in self._detours:
-            advice = "This is a bug in Kiln. Please report it with the traceback from ComfyUI's log."
-            failure = Failure("unavailable", self.choices.backend, region, "dispatch", cause, advice)
-            if self.engine.warn(failure):
-                log.info("Kiln: where that happened:", exc_info=error)
-            self._detours[region, cause] = Plan(region, reason=failure.explain(), failure=failure)
-        return self._detours[region, cause]
-
-    def reject(self, route: Plan, kind: str, stage: str, cause: str) -> None:
-        artifact, supply = route.artifact, route.supply
-        assert artifact is not None and supply is not None
-        failure = supply.reject(artifact, kind, stage, cause)
-        for other in self._all_routes():
-            if other.artifact is artifact:
-                other.fall_back(failure.explain(), failure)
-
-    def report_failure(self, route: Plan) -> None:
-        if (failure := route.failure) is None:
-            return
-        if self.engine.warn(failure) and failure.stage == "probe":
-            self.engine.jobs.add_failed(failure)
-        if self.choices.on_failure == "error":
-            raise KilnError(f"Kiln: {failure.explain(falls_back=False)}")
-
     def run_step(
-        self, function: Callable[[], Result], workload: Hashable = None, *, aside: str | None = None
+        self,
+        model: nn.Module,
+        function: Callable[[], Result],
+        workload: Hashable = None,
+        *,
+        is_repeatable: bool = True,
+        aside: str | None = None,
     ) -> Result:
-        """`function` runs the model once and can be called again. With a reason in `aside`, Kiln stays out of it."""
-        is_paced = workload is not None and self.choices.backend == AUTO
-        workload = workload, self.choices.options
-        aside = aside or _reason_to_stand_aside() or (self.engine.pace.reason_for_eager(workload) if is_paced else None)
-        started = time.perf_counter()
+        """`function` runs `model` once, and can be called again if it `is_repeatable` as far as the caller knows.
+
+        Steps of one `workload` have the same sizes. With a reason in `aside`, Kiln stays out of the step.
+        """
+        dispatch, timer = self.dispatch, self._timer
+        tree = self._look_at(model)
+        is_timed = workload is not None and dispatch.node.backend == AUTO and dispatch.queue.running is None
+        workload, epoch = (workload, dispatch.node.options), dispatch.queue.changes
+        aside = (
+            aside or _reason_to_stand_aside() or (_SLOWER if is_timed and timer.is_slower(workload, epoch) else None)
+        )
         if aside:
             result = function()
-            self._count(Step(eager=[self.detour(type(self.model).__name__, aside)] * len(self._regions)))
-            if is_paced and _is_finite(result):
-                self.engine.pace.note_eager_step(workload, time.perf_counter() - started)
+            self._count_as_eager(aside, len(self._regions), workload)
             return result
 
-        step = Step()
+        is_probe = is_timed and timer.take_probe(workload, epoch)
+        is_repeatable = is_repeatable and not (dispatch.has_met_foreign_code or foreign_code.is_on_modules([model]))
+        counter = None if is_probe or tree.has_compiled_parts else self._share.counter_for(workload)
+        step = Step(is_repeatable, is_in_eager_call=is_probe, flops=counter)
+        started = time.perf_counter()
         result = self._pass(step, function)
-        if step.compiled and self._checks_results and not _is_finite(result):
+        # The check also waits for the device, which makes the time the step's own.
+        is_finite = self._checked(step, result) if step.has_unchecked_calls or is_timed else True
+        seconds = time.perf_counter() - started
+        if not is_finite and step.has_unchecked_calls:
             del result
-            return self._redo(step, function)
-        self._count(step)
-        is_recording = self.cuda_graphs is not None and self.cuda_graphs.end_step()
-        if is_paced and step.is_steady and step.compiled and not is_recording:
-            self.engine.pace.note_compiled_step(workload, time.perf_counter() - started, _time_in_eager(step))
+            return self._redo(step, function, workload)
+
+        is_recording = self._graphs is not None and self._graphs.end_step()
+        is_timed = is_timed and is_finite and dispatch.queue.changes == epoch
+        if is_probe:
+            self._count_as_eager(_PROBE, step.outermost_calls, workload)
+            if is_timed:
+                timer.note_eager_step(workload, epoch, step.outermost_calls, seconds)
+            return result
+        self._count(step, workload)
+        if is_timed and step.is_steady and step.compiled and not (is_recording or step.flops):
+            used = frozenset(plan.artifact.entry.id for plan in _compiled_plans(step))
+            timer.note_compiled_step(workload, epoch, step.outermost_calls, used, seconds, _time_in_eager(step))
         return result
 
+    def _look_at(self, model: nn.Module) -> ModelTree:
+        """At each step, since packs inject modules when the model loads, and even between steps."""
+        if self._tree is None or not self._tree.holds():
+            dispatch, self._tree = self.dispatch, ModelTree(model)
+            for gone in dispatch.kept_blocks.keys() - model.modules():
+                del dispatch.kept_blocks[gone]
+            modules = self._tree.regions
+            self._regions = [Region(dispatch, each, f"{at} of {len(modules)}") for at, each in enumerate(modules, 1)]
+            self._regions += [part for region in self._regions for part in region.parts_reached_otherwise()]
+            dispatch.has_met_foreign_code |= foreign_code.is_on_modules([*self._tree.others, *modules])
+        return self._tree
+
     def _pass(self, step: Step, function: Callable[[], Result]) -> Result:
-        self.step, self.is_in_step = step, True
+        dispatch = self.dispatch
+        dispatch.step, self.is_in_step = step, True
+        host.follow_allocation_record()
         try:
             with (
-                self.engine.queue.holding_worker() if self.choices.waits else nullcontext(),
-                self.engine.crash_recorder.recording(),
+                dispatch.queue.holding_worker() if dispatch.node.waits else nullcontext(),
+                self._recorder.recording(),
                 swapped((region.module, region) for region in self._regions),
+                step.flops or nullcontext(),
             ):
                 return function()
+        except Exception as error:
+            _blame_launched(step, error)
+            raise
         finally:
             self.is_in_step = False
 
-    def _redo(self, failed: Step, function: Callable[[], Result]) -> Result:
+    def _checked(self, step: Step, result: Any) -> bool:
+        try:
+            return _is_finite(result)
+        except Exception as error:
+            _blame_launched(step, error)
+            raise
+
+    def _redo(self, failed: Step, function: Callable[[], Result], workload: Hashable) -> Result:
+        compiled = self.dispatch.compiled
         audit = Step(is_audit=True)
-        result = self._pass(audit, function)
-        self._count(audit)
         suspects = list(dict.fromkeys(failed.compiled))
+        result = self._pass(audit, function)
+        self._count(audit, workload)
         if not _is_finite(result):
             log.info("Kiln: this model gives NaN or infinite values without Kiln too.")
-            self._checks_results = False
-        elif all(route.artifact is not None for route in suspects):
+            compiled.checks_results = False
+        elif all(isinstance(tally.plan, Compiled) for tally in suspects):
             # The fault did not come back, so none of them can be trusted.
-            for route in suspects:
-                if route.artifact is not None:
-                    self.reject(route, "mismatch", "run", "a step that used it gave NaN or infinity, and eager did not")
-        for route in suspects:
-            self.report_failure(route)
+            for tally in suspects:
+                if isinstance(tally.plan, Compiled):
+                    cause = "a step that used it gave NaN or infinity, and eager did not"
+                    compiled.reject(tally.plan, "mismatch", "run", cause)
+        for tally in suspects:
+            self.dispatch.report_failure(tally)
         return result
 
-    def _count(self, step: Step) -> None:
-        for route in step.compiled:
-            route.compiled_calls += 1
-        for route in step.eager:
-            route.eager_calls += 1
-        self.engine.calls.update(compiled=len(step.compiled), eager=len(step.eager))
+    def _count_as_eager(self, reason: str, calls: int, workload: Hashable) -> None:
+        tally = self.dispatch.tallies.unplanned(self._heading.model, Eager(reason))
+        self._count(Step(eager=[tally] * calls, outermost_calls=calls), workload)
 
-    def _all_routes(self) -> Iterator[Plan]:
-        for by_call in self._routes.values():
-            for routes in by_call.values():
-                yield from routes
-        yield from self._detours.values()
+    def _count(self, step: Step, workload: Hashable) -> None:
+        for tally in step.compiled:
+            tally.compiled_calls += 1
+        for tally in step.eager:
+            tally.eager_calls += 1
+        self._journal.calls.update(compiled=len(step.compiled), eager=len(step.eager))
+        self._share.add(step, workload)
 
     def finish(self) -> None:
-        routes = list(self._all_routes())
-        for name in {route.supply.offer.name for route in routes if route.supply}:
+        dispatch, heading = self.dispatch, self._heading
+        tallies = list(dispatch.tallies)
+        for name in {tally.plan.artifact.backend for tally in tallies if isinstance(tally.plan, Compiled)}:
             backends.backend(name).release_memory()
-        note = self._why_no_graphs if self.cuda_graphs is None else self.cuda_graphs.end_run()
-        report = RunReport.of(type(self.model).__name__, routes, self.choices.in_force(self.engine.settings), note)
-        for reason in report.reasons() - {reason for earlier in self.engine.reports for reason in earlier.reasons()}:
-            log.info("Kiln: part of %s ran uncompiled: %s.", report.model, reason)
-        self.engine.reports.append(report)
-        host.show_on_node(self.choices.node_id, report.summary())
-        # Regions point back at the run, and a cycle would keep the model alive until the next collection.
-        self._regions.clear()
+        outcome = RunOutcome(
+            heading.kind,
+            heading.model,
+            self._prompt_id,
+            rows_of(tallies, falls_back=dispatch.node.on_failure != "error"),
+            heading.node_settings,
+            heading.why_no_graphs if self._graphs is None else self._graphs.end_run(),
+            self._share.value(),
+        )
+        self._journal.add(outcome)
+        host.show_on_node(dispatch.node.node_id, outcome.summary())
+        self._regions, self._tree = [], None
+
+
+def _blame_launched(step: Step, error: Exception) -> None:
+    """After such a fault nothing runs on the device any more, so no comparison can narrow the suspects down."""
+    if host.is_device_fault(error):
+        for plan in {plan.artifact: plan for plan in step.launched}.values():
+            plan.candidate.quarantine(plan.artifact, first_line(error))
+        step.launched.clear()
+
+
+def _compiled_plans(step: Step) -> list[Compiled]:
+    return [tally.plan for tally in dict.fromkeys(step.compiled) if isinstance(tally.plan, Compiled)]
 
 
 def _time_in_eager(step: Step) -> float | None:
     """Of its compiled regions. On a GPU, launches overlap with kernels, so their times do not add up to a step's."""
-    if any(route.supply and route.supply.offer.device.type != "cpu" for route in step.compiled):
+    if any(plan.candidate.config.device.type != "cpu" for plan in _compiled_plans(step)):
         return None
-    return sum(route.verification.eager_s for route in step.compiled if route.verification)
+    return sum(tally.verification.eager_s for tally in step.compiled if tally.verification)
 
 
 def _reason_to_stand_aside() -> str | None:

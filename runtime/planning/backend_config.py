@@ -1,36 +1,49 @@
 """Works out, once for each sampler run, what each backend can do on a device."""
 
-from dataclasses import replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
 
 import torch
 
 from ... import backends
+from ...backends import Recipe
 from ..artifacts.cache import GB
 from ..artifacts.history import Circumstances
 from ..builds.worker_process import automatic_memory_cap
 from ..failure import Failure
 from ..options import AUTO, NodeOptions
 from ..settings import Settings
-from .candidate import BackendConfig
 from .ladder import ladder
-
-if TYPE_CHECKING:
-    from ..engine import Engine
 
 _EVERY_REGION = "The model"
 
 
-def make_offers(engine: "Engine", choices: NodeOptions, device: torch.device) -> list[BackendConfig]:
+@dataclass(frozen=True)
+class BackendConfig:
+    """A backend on one device, as it stands for one sampler run."""
+
+    name: str
+    device: torch.device
+    recipes: list[Recipe]
+    """Those that can be built here, with the owner's flags."""
+    key_parts: dict[str, str]
+    circumstances: Circumstances
+    shapes: str
+    target: str | None
+    calls_back: bool = False
+    unavailable: Failure | None = None
+    """Why nothing can be built. What the cache holds may still run."""
+
+
+def backend_configs(settings: Settings, node: NodeOptions, device: torch.device) -> list[BackendConfig]:
     """The likeliest winner first."""
-    names = backends.LIKELIEST_FIRST if choices.backend == AUTO else (choices.backend,)
-    return [_offer(engine.settings, choices, name, device) for name in names]
+    names = backends.LIKELIEST_FIRST if node.backend == AUTO else (node.backend,)
+    return [_config(settings, node, name, device) for name in names]
 
 
-def _offer(settings: Settings, choices: NodeOptions, name: str, device: torch.device) -> BackendConfig:
+def _config(settings: Settings, node: NodeOptions, name: str, device: torch.device) -> BackendConfig:
     backend = backends.backend(name)
-    in_force = choices.in_force(settings)
-    memory_gb = in_force["memory_gb"][0]
+    in_force = node.in_force(settings)
+    memory_gb, shapes = in_force["memory_gb"][0], in_force["shapes"][0]
     circumstances = Circumstances(
         timeout_s=in_force["timeout_s"][0],
         stall_s=settings.stall_s,
@@ -48,15 +61,17 @@ def _offer(settings: Settings, choices: NodeOptions, name: str, device: torch.de
         parts = {**backend.key_parts(device, settings.target), "flags": flags, "precision": in_force["precision"][0]}
     except backends.UnsupportedError as error:
         failure = Failure("unavailable", name, _EVERY_REGION, "probe", str(error), "Choose auto as the backend.")
-        return BackendConfig(name, device, [], {}, circumstances, unavailable=failure)
+        return BackendConfig(name, device, [], {}, circumstances, shapes, settings.target, unavailable=failure)
     if name in settings.recipe:
         parts["recipe"] = settings.recipe[name]
 
     usable = [recipe for recipe in recipes if not backend.probe(device, recipe.name)]
-    offer = BackendConfig(name, device, usable, parts, circumstances, calls_back=recipes[0].calls_back)
+    config = BackendConfig(
+        name, device, usable, parts, circumstances, shapes, settings.target, calls_back=recipes[0].calls_back
+    )
     if usable:
-        return offer
+        return config
     missing = backend.probe(device, recipes[0].name)
     cause = f"this machine lacks {' and '.join(lack.what for lack in missing)}"
     advice = f"To install: {'; '.join(lack.fix for lack in missing)}"
-    return replace(offer, unavailable=Failure("unavailable", name, _EVERY_REGION, "probe", cause, advice))
+    return replace(config, unavailable=Failure("unavailable", name, _EVERY_REGION, "probe", cause, advice))

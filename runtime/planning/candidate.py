@@ -1,43 +1,36 @@
 """What one backend has, or could build, for one region call."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
-
-import torch
 
 from ... import __version__, backends
 from ...backends import Recipe
 from ...contract import digest
 from ...contract.messages import BuildTask, Request
 from ...contract.sizes import sizes_fit
+from ...contract.values import Spec
 from ...store import Entry, Key
 from .. import host
 from ..artifacts.artifact import Artifact
-from ..artifacts.guards import Options, patch_names
-from ..artifacts.history import Circumstances
-from ..builds.jobs import Attempt, BuildRequest, Job
+from ..artifacts.guards import Options, changed_attribute, patch_names
+from ..artifacts.history import History
+from ..artifacts.library import Library
+from ..builds.circuit_breaker import CircuitBreaker
+from ..builds.failure_log import FailureLog
+from ..builds.request import Attempt, BuildRequest
 from ..failure import Failure
 from . import keys
-
-if TYPE_CHECKING:
-    from ..engine import Engine
+from .backend_config import BackendConfig
 
 
 @dataclass(frozen=True)
-class BackendConfig:
-    """A backend on one device, as it stands for one sampler run."""
+class Records:
+    """Where a candidate looks up what was built and what went wrong, and notes what goes wrong."""
 
-    name: str
-    device: torch.device
-    recipes: list[Recipe]
-    """Those that can be built here, with the owner's flags."""
-    key_parts: dict[str, str]
-    circumstances: Circumstances
-    calls_back: bool = False
-    unavailable: Failure | None = None
-    """Why nothing can be built. What the cache holds may still run."""
+    library: Library
+    history: History
+    breaker: CircuitBreaker
+    failures: FailureLog
 
 
 @dataclass
@@ -52,141 +45,179 @@ class Found:
 
 class Candidate:
     def __init__(
-        self, engine: "Engine", offer: BackendConfig, request: Request, shapes_mode: str, known_keys: list[Key]
+        self,
+        records: Records,
+        config: BackendConfig,
+        call: Request,
+        attributes: Mapping[str, Mapping[str, Spec]],
+        known_keys: list[Key],
     ) -> None:
-        """`known_keys` are this block's. A run's supplies share the list, which gains the keys that they order."""
-        self.offer, self.request = offer, request
-        self._engine, self._shapes_mode, self._known_keys = engine, shapes_mode, known_keys
-        self._shapes = [shape for shape, _ in request["inputs"]]
-        self._parts = {**keys.family_parts(request), "backend": offer.name, **offer.key_parts}
-        self._static_key = keys.with_sizes(self._parts, self._shapes)
-        siblings = [key for key in known_keys if keys.is_sibling(key, self._parts)]
-        # A call that was ordered before is not a change of size.
+        """`known_keys` are this block's. A run's candidates share the list, which gains the keys that they ask for."""
+        self.config, self._call, self._attributes = config, call, attributes
+        self._records, self._known_keys = records, known_keys
+        self._shapes = [shape for shape, _ in call["inputs"]]
+        parts = {**keys.family_parts(call), "backend": config.name, **config.key_parts}
+        self._static_key = keys.with_sizes(parts, self._shapes)
+        siblings = [key for key in known_keys if keys.is_sibling(key, parts)]
+        # A call that was asked for before is not a change of size.
         earlier = [] if self._static_key in siblings else list(map(keys.pattern_of, siblings))
-        self._key = keys.with_sizes(self._parts, keys.choose_pattern(shapes_mode, request, earlier))
+        self._key = keys.with_sizes(parts, keys.choose_pattern(config.shapes, call, earlier))
         self._dynamic_keys = [
             key
             for key in dict.fromkeys([self._key, *siblings])
-            if shapes_mode != "static" and key != self._static_key and keys.admits(keys.pattern_of(key), self._shapes)
+            if config.shapes != "static" and key != self._static_key and keys.admits(keys.pattern_of(key), self._shapes)
         ]
         self._seen: set[str] = set()
 
     def find(self, options: Options) -> Found:
         found = Found()
-        wants_static = self._shapes_mode != "dynamic" or not any(rung.key != self._static_key for rung in self.rungs())
+        wants_static = self.config.shapes != "dynamic" or all(each.key == self._static_key for each in self.attempts())
         for key in [self._static_key] * wants_static + self._dynamic_keys:
-            for entry in self._entries(key):
+            for entry in self._records.library.entries(key):
                 self._seen.add(entry.id)
                 if self._consider(entry, options, found):
                     return found
         return found
 
-    def _entries(self, key: Key) -> Iterator[Entry]:
-        """Loaded code needs no second look at its checksums, which would cost every run a read of every artifact."""
-        held = [artifact for artifact in self._engine.artifacts.values() if artifact.entry.key == key]
-        yield from (artifact.entry for artifact in held if artifact.is_fresh)
-        for artifact in held:
-            artifact.looked_up_at = time.monotonic()
-        yield from self._engine.cache.lookup(key)
-
     def _consider(self, entry: Entry, options: Options, found: Found) -> bool:
-        engine = self._engine
+        library, history = self._records.library, self._records.history
         if "declined" in entry.meta and entry.meta["kiln"] != __version__:
             return False
-        if not sizes_fit(entry.meta["guards"]["sizes"], self._shapes):
-            found.changed = "these sizes are outside what the last build assumed"
+        if misfit := self._misfit(entry):
+            found.changed = misfit
             return False
-        artifact = engine.artifacts.get(entry.id) or engine.artifacts.setdefault(entry.id, Artifact(entry))
+        artifact = library.artifact(entry)
         if miss := artifact.guards.miss(options):
             # If a build from this very process does not match its code, another would not either.
-            if miss.foreign or (entry.id in engine.built_here and artifact.guards.code_miss()):
+            if miss.foreign or (library.was_built_here(entry) and artifact.guards.code_miss()):
                 found.foreign = artifact
             found.changed = miss.reason
             return False
-        if rejection := engine.history.rejection(entry):
+        if rejection := history.rejection(entry, host.surroundings()):
             # A quarantine is found at the start, when no call is at hand to make a reproducer from.
-            if not rejection.reproducer:
-                rejection = self.documented(rejection, entry)
-                engine.history.reject(entry.id, rejection)
+            if not rejection.reproducer and rejection.kind == "crash":
+                rejection = self.with_reproducer(rejection, entry)
+                history.reject(entry.id, rejection)
             found.rejected = rejection
             return False
         found.artifact = artifact
         return True
 
+    def _misfit(self, entry: Entry) -> str | None:
+        """Why it is not for this block at these sizes. It reads plain data only, so any thread may ask."""
+        guards = entry.meta["guards"]
+        if not sizes_fit(guards["sizes"], self._shapes):
+            return "these sizes are outside what the last build assumed"
+        name = changed_attribute(guards, self._attributes)
+        return name and f"its attribute {name} changed"
+
     def _ladder(self) -> list[Attempt]:
-        recipes = self.offer.recipes
+        recipes = self.config.recipes
         if self._key == self._static_key:
-            return [self._rung(self._key, recipe) for recipe in recipes]
+            return [self._attempt(self._key, recipe) for recipe in recipes]
         static = dict.fromkeys(recipes[:1] + recipes[-1:])
         return [
-            *(self._rung(self._key, recipe) for recipe in recipes if recipe.dynamic),
-            *(self._rung(self._static_key, replace(recipe, share=recipe.share / 2)) for recipe in static),
+            *(self._attempt(self._key, recipe) for recipe in recipes if recipe.dynamic),
+            *(self._attempt(self._static_key, replace(recipe, share=recipe.share / 2)) for recipe in static),
         ]
 
-    def _rung(self, key: Key, recipe: Recipe) -> Attempt:
+    def _attempt(self, key: Key, recipe: Recipe) -> Attempt:
         task: BuildTask = {
-            "request": self.request,
+            "request": self._call,
             "dynamic": keys.dynamic_dimensions(keys.pattern_of(key)),
-            "backend": self.offer.name,
+            "backend": self.config.name,
             "recipe": recipe.name,
             "flags": list(recipe.flags),
-            "target": self._engine.settings.target,
+            "target": self.config.target,
             "cut": None,
-            "precision": self.offer.key_parts["precision"],
+            "precision": self.config.key_parts["precision"],
         }
         return Attempt(key, recipe, task)
 
-    def _remembered(self, rung: Attempt) -> Failure | None:
-        return self._engine.history.failure(rung.key, rung.recipe.name, self.offer.circumstances)
+    def _remembered(self, key: Key, recipe: str) -> Failure | None:
+        return self._records.history.failure(key, recipe, self.config.circumstances)
 
-    def rungs(self) -> list[Attempt]:
+    def attempts(self) -> list[Attempt]:
         """Those that are not known to fail."""
-        return [rung for rung in self._ladder() if not self._remembered(rung)]
+        return [attempt for attempt in self._ladder() if not self._remembered(attempt.key, attempt.recipe.name)]
 
     def obstacle(self) -> Failure | None:
-        """Why there is no point in ordering a build."""
-        if failure := self.offer.unavailable or self._engine.outages.of(self.offer.name, self.offer.circumstances):
+        """Why there is no point in asking for a build."""
+        config = self.config
+        if failure := config.unavailable or self._records.breaker.of(config.name, config.circumstances):
             return failure
-        return None if self.rungs() else self._remembered(self._ladder()[0])
+        first = self._ladder()[0]
+        return None if self.attempts() else self._remembered(first.key, first.recipe.name)
 
-    def build_order(self, options: Options, names: list[str], changed: str) -> BuildRequest:
-        rungs = self.rungs()
-        name = digest([self._key.digest, patch_names(options)])
-        order = self._order(name, rungs[0].recipe.name)
-        order.rungs, order.known = rungs, set(self._seen)
-        order.why = changed or keys.explain_rebuild(self._key, self.request, names, self._known_keys)
+    def speedup(self, artifact: Artifact) -> float | None:
+        return self._records.history.speedup(artifact.entry)
+
+    def timing_failure(self, artifact: Artifact) -> Failure | None:
+        return self._remembered(artifact.entry.key, "timing")
+
+    def build_request(self, options: Options, names: list[str], changed: str) -> BuildRequest:
+        name = digest([self._key.digest, patch_names(options), self._attributes])
+        request, seen = self._request(name, self.attempts()), set(self._seen)
+        request.is_served_by = lambda entry: "handle" in entry.meta and not (entry.id in seen or self._misfit(entry))
+        request.why = changed or keys.explain_rebuild(self._key, self._call, names, self._known_keys)
         if self._key not in self._known_keys:
             self._known_keys.append(self._key)
-        return order
+        return request
 
-    def timing_order(self, artifact: Artifact) -> BuildRequest:
-        order = self._order(artifact.entry.id, "timing")
-        order.to_time = artifact.entry
-        return order
+    def timing_request(self, artifact: Artifact) -> BuildRequest:
+        return self._request("", []).timing_of(artifact.entry)
 
-    def _order(self, name: str, recipe: str) -> BuildRequest:
-        offer = self.offer
-        job = Job(offer.name, self.request["region"], recipe)
-        return BuildRequest(name, self.request, offer.name, host.worker_setup(offer.device), offer.circumstances, job)
+    def _request(self, name: str, attempts: list[Attempt]) -> BuildRequest:
+        config = self.config
+        setup = host.worker_setup(config.device)
+        return BuildRequest(name, self._call, config.name, setup, config.circumstances, attempts)
 
     def recipe_of(self, entry: Entry) -> Recipe:
         """An artifact from another machine's cache may come from a recipe that cannot be built here."""
         name = entry.meta["recipe"]
-        return next((recipe for recipe in self.offer.recipes if recipe.name == name), Recipe(name))
+        return next((recipe for recipe in self.config.recipes if recipe.name == name), Recipe(name))
 
-    def documented(self, failure: Failure, entry: Entry) -> Failure:
+    def load(self, artifact: Artifact) -> Failure | None:
+        """Raises FileNotFoundError if another process has just evicted it."""
+        try:
+            self._records.library.load(artifact, self.config.device)
+        except Exception as error:
+            if not artifact.entry.path.exists():
+                raise FileNotFoundError(artifact.entry.path) from error
+            cause = f"{type(error).__name__}: {error}"
+            # Neither a lack of memory nor a missing runtime is the artifact's fault.
+            if host.is_out_of_memory(error) or isinstance(error, (ImportError, OSError)):
+                kind = "memory" if host.is_out_of_memory(error) else "unavailable"
+                return Failure(kind, artifact.backend, artifact.region, "load", cause)
+            return self.reject(artifact, "crash", "load", cause)
+        return None
+
+    def with_reproducer(self, failure: Failure, entry: Entry) -> Failure:
         """The failure of a built artifact, with a reproducer of its build."""
-        offer = self.offer
-        task = self._rung(entry.key, self.recipe_of(entry)).task
-        setup = host.worker_setup(offer.device)
-        folder = self._engine.write_reproducer(failure, task, setup, offer.circumstances, offer.key_parts)
-        return replace(failure, reproducer=str(folder or ""))
+        config = self.config
+        task, setup = self._attempt(entry.key, self.recipe_of(entry)).task, host.worker_setup(config.device)
+        return self._records.failures.with_reproducer(failure, task, setup, config.circumstances, config.key_parts)
 
     def reject(self, artifact: Artifact, kind: str, stage: str, cause: str) -> Failure:
-        """Never run this artifact again."""
-        failure = self.documented(Failure(kind, artifact.backend, artifact.region, stage, cause), artifact.entry)
-        self._engine.history.reject(artifact.entry.id, failure)
-        self._engine.jobs.add_failed(failure)
+        """Never run this artifact again. A mismatch while other code changes torch holds only as long as that lasts."""
+        surroundings = sorted(host.surroundings()) if kind == "mismatch" else []
+        failure = Failure(kind, artifact.backend, artifact.region, stage, cause)
+        if surroundings:
+            advice = f"Other code has replaced {', '.join(surroundings[:3])}. Without that, Kiln tries it again."
+            failure = replace(failure, advice=advice)
+        failure = self.with_reproducer(failure, artifact.entry)
+        self._records.history.reject(artifact.entry.id, failure, surroundings)
+        self._records.failures.add(failure)
         artifact.verified.clear()
         backends.backend(artifact.backend).release_memory()
         return failure
+
+    def quarantine(self, artifact: Artifact, cause: str) -> None:
+        """For a fault after which this process can use the device no more, so it touches files only."""
+        cause = f"the GPU faulted while it ran ({cause}), so the artifact is in quarantine"
+        advice = "Restart ComfyUI. Then choose another backend, or run `kiln retry` to build it anew."
+        failure = Failure("crash", artifact.backend, artifact.region, "run", cause, advice)
+        self._records.history.reject(artifact.entry.id, failure)
+        self._records.history.announce_at_next_start(artifact.entry.id, failure)
+        self._records.failures.add(failure)
+        self._records.failures.warn(failure)

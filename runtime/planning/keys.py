@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
 from ...contract import FORMAT, digest
 from ...contract.messages import Request
-from ...contract.values import RULER, dtype_name
+from ...contract.values import NUMBER, RULER, dtype_name
 from ...store import Key
 
 SIZES = "sizes"
@@ -19,14 +20,23 @@ _TEXT_INPUTS = ("context", "txt", "encoder_hidden_states", "cap_feats")
 _DIGESTED = ("configuration", "arguments", "weights")
 
 
+def _structure(skeleton: dict[str, Any]) -> dict[str, Any]:
+    children = [(name, child and _structure(child)) for name, child in skeleton.get("children", ())]
+    return {**skeleton, "attributes": {}, "children": children}
+
+
+def configuration(request: Request) -> str:
+    return digest(_structure(request["skeleton"]))
+
+
 def family_parts(request: Request) -> dict[str, str]:
-    """All but the backend and the sizes. The guards check the block's source, since finding it takes a trace."""
+    """All but the backend and the sizes. The block's source and attributes are guards: finding them takes a trace."""
     return {
         "format": str(FORMAT),
         "torch": str(torch.__version__),
         "device number": str(torch.device(request["device"]).index or 0),
         "region": request["region"],
-        "configuration": digest(request["skeleton"]),
+        "configuration": configuration(request),
         "arguments": digest([request["call"], [len(shape) for shape, _ in request["inputs"]]]),
         "input types": _types(request["inputs"]),
         "weights": digest(request["weights"]),
@@ -112,7 +122,7 @@ def _changes(key: Key, other: Key, request: Request, names: list[str]) -> list[s
             changes += [
                 f"{_size_name(name, at, len(shape))} {old} → {new}"
                 for at, (old, new) in enumerate(zip(before, shape, strict=True))
-                if old not in (None, new) and dtype != dtype_name(RULER)
+                if old not in (None, new) and dtype not in map(dtype_name, (RULER, NUMBER))
             ]
     return list(dict.fromkeys(changes))
 

@@ -10,7 +10,7 @@ from ..settings import Settings, nearest
 
 
 def ladder(settings: Settings, name: str, device: torch.device) -> list[Recipe]:
-    """The owner's flags stay off the last rung, which is the safe one. Raises UnsupportedError."""
+    """The owner's flags stay off the last recipe, which is the safe one. Raises UnsupportedError."""
     recipes = list(backends.backend(name).recipes(device, settings.target))
     if wanted := settings.recipe.get(name):
         names = [recipe.name for recipe in recipes]

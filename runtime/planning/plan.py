@@ -1,38 +1,56 @@
-"""The way that one kind of region call takes during a sampler run."""
+"""What the planner answers for one kind of region call. Dispatch only carries it out."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from ..artifacts.artifact import Artifact, Verification
+from ..artifacts.artifact import Artifact
 from ..artifacts.guards import Options
+from ..builds.request import BuildRequest
 from ..failure import Failure
 from .candidate import Candidate
 
 
-def _always(_: Options) -> bool:
-    return True
+@dataclass(frozen=True)
+class _Settled:
+    applies: Callable[[Options], bool] = field(default=lambda _: True, kw_only=True, compare=False)
+    """Whether it still holds for a later call of the run, which has these `transformer_options`."""
 
 
-@dataclass(eq=False)
-class Plan:
-    """With an artifact the call runs compiled. Without one it runs in eager, and `reason` says why."""
-
-    region: str
-    sizes: str = ""
-    reason: str = ""
-    artifact: Artifact | None = None
-    supply: Candidate | None = None
-    descends: bool = False
-    """Whether the block's parts are compiled in its place."""
-    replayable: bool = False
-    """Whether the artifact may run as a CUDA graph."""
-    failure: Failure | None = None
-    applies: Callable[[Options], bool] = _always
-    verification: Verification | None = None
+@dataclass(frozen=True)
+class Compiled(_Settled):
+    artifact: Artifact
+    candidate: Candidate
+    only_launches: bool
+    """Whether the artifact keeps no memory between calls and calls no Python, as a CUDA graph requires."""
     speedup: float | None = None
     """As timed for `auto`."""
-    compiled_calls: int = 0
-    eager_calls: int = 0
 
-    def fall_back(self, reason: str, failure: Failure | None = None) -> None:
-        self.artifact, self.reason, self.failure = None, reason, failure
+
+@dataclass(frozen=True)
+class Eager(_Settled):
+    reason: str
+    failure: Failure | None = None
+    speedup: float | None = None
+
+    @classmethod
+    def after(cls, failure: Failure) -> "Eager":
+        return cls(failure.explain(), failure)
+
+
+@dataclass(frozen=True)
+class Descend(_Settled):
+    """The block's own code runs in eager, and its heavy parts are planned in its place."""
+
+    reason: str
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Pause until this request has ended, and then ask again."""
+
+    request: BuildRequest
+
+
+Settled = Compiled | Eager | Descend
+Plan = Settled | Wait

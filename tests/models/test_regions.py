@@ -60,17 +60,18 @@ def test_a_single_block_is_compiled_with_the_layers_around_it(find_regions):
     ("device", "precision", "is_region"), [("cpu", "model", True), ("meta", "model", False), ("meta", "bf16", True)]
 )
 def test_a_lone_product_is_left_alone_off_the_cpu(comfyui, tmp_path, monkeypatch, device, precision, is_region):
-    from comfyui_kiln.runtime.dispatch.run import Run
     from comfyui_kiln.runtime.engine import Engine
     from comfyui_kiln.runtime.options import NodeOptions, Options
 
     monkeypatch.setenv("KILN_MODE", "cache-only")
     layer, engine = nn.Linear(256, 256, device=device), Engine(tmp_path)
-    run = Run(engine, NodeOptions("inductor", options=Options(precision=precision)), nn.ModuleList([layer]))
+    model = nn.ModuleList([layer])
+    run = engine.start_run("Model", NodeOptions("inductor", options=Options(precision=precision)), model)
     with torch.no_grad():
-        assert run.run_step(lambda: layer(torch.ones(1, 2, 256, device=device))).shape == (1, 2, 256)
+        assert run.run_step(model, lambda: layer(torch.ones(1, 2, 256, device=device))).shape == (1, 2, 256)
     run.finish()
-    assert engine.calls["eager"] == is_region
+    engine.close()
+    assert engine.journal.calls["eager"] == is_region
 
 
 def test_a_product_is_lone_only_with_nothing_to_fuse(comfyui):

@@ -48,10 +48,10 @@ def test_without_a_gpu_it_says_why_and_imports_no_compiler():
 
 @pytest.mark.usefixtures("comfyui")
 def test_auto_leaves_it_out_and_its_name_chooses_it():
-    from comfyui_kiln.runtime.planning.backend_config import make_offers
+    from comfyui_kiln.runtime.planning.backend_config import backend_configs
 
     def considered(backend):
-        return make_offers(types.SimpleNamespace(settings=Settings()), NodeOptions(backend), CPU)
+        return backend_configs(Settings(), NodeOptions(backend), CPU)
 
     assert [config.name for config in considered("auto")] == ["inductor", "iree"]
     assert [config.name for config in considered("tensorrt")] == ["tensorrt"]

@@ -1,4 +1,4 @@
-// The jobs that are open, and the last few that ended well or were cancelled.
+// The jobs that are open, and the last few that ended without a failure of their own.
 
 import { card, keyedList, row, setText, text } from "../dom.js";
 import { bytes, counted, duration } from "./format.js";
@@ -17,6 +17,8 @@ function progress(job) {
       return job.waiting ? `queued: ${job.waiting}` : "queued";
     case "done":
       return `done in ${duration(job.elapsed_s)}`;
+    case "dropped":
+      return `not tried: ${job.reason}`;
     default:
       return job.state;
   }
@@ -46,7 +48,7 @@ export function createJobs() {
 
   function refresh({ jobs, calls, compiles, cache_hits }) {
     const inState = (...states) => jobs.filter((job) => states.includes(job.state));
-    show([...inState("running"), ...inState("queued"), ...inState("done", "cancelled").slice(-ENDED_SHOWN).reverse()]);
+    show([...inState("running"), ...inState("queued"), ...inState("done", "cancelled", "dropped").slice(-ENDED_SHOWN).reverse()]);
     const total = calls.compiled + calls.eager;
     section.summarise(
       total || jobs.length

@@ -1,0 +1,39 @@
+"""What Kiln leaves on ComfyUI's objects. They keep their classes, which other packs ask for exactly."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ..blocks.block import Block
+from ..options import NodeOptions
+
+
+class Attachment:
+    def __init__(self, node: NodeOptions) -> None:
+        self.node = node
+        self.blocks: dict[nn.Module, Block] = {}
+        """Kept from run to run. They refer to the model, so they live with the object that holds it anyway."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Packs copy what is on a wire and in `model_options`, some at every step. A copy has the options alone."""
+        return type(self), (self.node,)
+
+
+def intercept(cls: type, name: str, handler: Callable[..., Any]) -> None:
+    """From now on `handler(method, instance, *args, **kwargs)` runs in place of this method of the class.
+
+    It must pass on unchanged the calls that carry no attachment. A method that was set on an instance would go on
+    calling that instance from each of its copies, and a subclass would change its type.
+    """
+    method = getattr(cls, name)
+    if getattr(method, "kiln_handler", None) is handler:
+        return
+
+    @functools.wraps(method)
+    def intercepted(instance: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return handler(method, instance, *args, **kwargs)
+
+    vars(intercepted).update(kiln_handler=handler, kiln_inner=method)
+    setattr(cls, name, intercepted)

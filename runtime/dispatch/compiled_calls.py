@@ -1,0 +1,244 @@
+"""Carries out the compiled plans of one run, and checks them against eager."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ... import backends
+from ...contract import Uncompilable
+from ...contract.clock import synchronised_clock
+from ...contract.comparison import ROUNDING_LAYERS, all_finite
+from .. import host
+from ..artifacts.artifact import Artifact, Verification
+from ..artifacts.guards import Options
+from ..artifacts.quarantine import CrashRecorder
+from ..blocks.block import Block
+from ..blocks.call import Call
+from ..blocks.swap import Forward
+from ..builds.failure_log import FailureLog
+from ..failure import Failure, first_line
+from ..planning.plan import Compiled, Descend, Eager
+from .cuda_graphs import CudaGraphs
+from .execution import execute, run_reference, without_override
+from .step import Step
+from .tally import Tallies, Tally
+
+EAGER = object()
+"""In place of a result: the call must run in eager after all."""
+NOT_FINITE = "it gave NaN or infinity, and eager did not"
+
+_TIMED_CALLS = 2
+_SIZES_COMPARED = 8
+"""For one artifact in one run. The experts of a mixture get another number of tokens at nearly every call."""
+
+Outputs = Sequence[torch.Tensor]
+
+
+@dataclass(slots=True)
+class PlannedCall:
+    step: Step
+    tally: Tally
+    plan: Compiled
+    block: Block
+    call: Call
+    eager: Forward
+
+
+class CompiledCalls:
+    def __init__(
+        self, tallies: Tallies, recorder: CrashRecorder, failures: FailureLog, graphs: CudaGraphs | None
+    ) -> None:
+        self._tallies, self._recorder, self._failures, self._graphs = tallies, recorder, failures, graphs
+        self.checks_results = True
+        """Off once eager has been seen to give NaN too."""
+        self._compared: Counter[Artifact] = Counter()
+        self._surroundings: host.Surroundings | None = None
+
+    def run(self, planned: PlannedCall) -> Any:
+        """What the block returns, or EAGER. The tally's plan then tells why, and whether later calls follow."""
+        host.check_interrupt()
+        step, tally = planned.step, planned.tally
+        if step.surroundings is None:
+            step.surroundings = self._look_around()
+        try:
+            if tally.verification is not None and planned.plan.only_launches and not step.is_audit:
+                outputs = self._outputs(planned)
+            else:
+                # Loaded code, the libraries' workspaces and a backend's own buffers outlive the block.
+                with host.outside_allocation_record():
+                    outputs = self._outputs(planned)
+        except Uncompilable as reason:
+            tally.change_to(Descend(str(reason)))
+            return EAGER
+        except Exception as error:
+            if isinstance(error, host.Interrupt) or not host.is_out_of_memory(error):
+                raise
+            # The traceback would keep the failed call's memory alive.
+            outputs, cause = None, first_line(error)
+        else:
+            cause = ""
+        if cause:
+            self._fall_back_for_memory(planned, cause)
+        if outputs is None:
+            return EAGER
+        step.compiled.append(tally)
+        return planned.plan.artifact.deliver(planned.call, outputs)
+
+    def reject(self, plan: Compiled, kind: str, stage: str, cause: str) -> None:
+        failure = plan.candidate.reject(plan.artifact, kind, stage, cause)
+        for tally in self._tallies.using(plan.artifact):
+            tally.change_to(Eager.after(failure))
+
+    def _look_around(self) -> host.Surroundings:
+        """A pack may put a new function in the same place for each step. Within a run that counts as the same."""
+        found = host.surroundings()
+        if self._surroundings is None or found.keys() != self._surroundings.keys():
+            self._surroundings = found
+            self._compared.clear()
+            for tally in self._tallies:
+                tally.verification = None
+        return self._surroundings
+
+    def _outputs(self, planned: PlannedCall) -> Outputs | None:
+        step, tally, call = planned.step, planned.tally, planned.call
+        if step.is_audit:
+            self._compare(planned)
+            return None
+        if tally.verification is None and not self._take_earlier_verification(planned):
+            outputs = self._compare(planned)
+            # A comparison leaves out the attention override, so its result is not the call's.
+            if outputs is None or without_override(call.options) is call.options:
+                return outputs
+            del outputs
+        assert tally.verification is not None
+        verification = tally.verification
+        if verification.timed_calls < _TIMED_CALLS:
+            outputs, seconds = self._timed(planned, call.options)
+            verification.timed_calls += 1
+            verification.compiled_s = min(verification.compiled_s, seconds)
+        else:
+            outputs = self._execute(planned, call.options)
+        if outputs is None or not self.checks_results:
+            return outputs
+        if step.is_repeatable:
+            step.has_unchecked_calls = True
+        elif not all_finite(outputs):
+            self._after_nan(planned)
+            return None
+        return outputs
+
+    def _take_earlier_verification(self, planned: PlannedCall) -> bool:
+        artifact, layout = planned.plan.artifact, planned.call.layout
+        valid = {sizes: each for sizes, each in artifact.verified.items() if each.surroundings == self._surroundings}
+        if layout in valid:
+            verification = valid[layout]
+        elif valid and self._compared[artifact] >= _SIZES_COMPARED:
+            sizes, other = next(reversed(valid.items()))
+            scale = _elements(layout) / _elements(sizes)
+            figures = {name: getattr(other, name) * scale for name in ("eager_s", "compiled_s")}
+            verification = replace(other, flops=round(other.flops * scale), timed_calls=_TIMED_CALLS, **figures)
+        else:
+            return False
+        planned.tally.verification, planned.tally.flops = verification, verification.flops
+        return True
+
+    def _compare(self, planned: PlannedCall) -> Outputs | None:
+        """The artifact's outputs, if they are eager's."""
+        step, tally, block, call, artifact = (
+            planned.step,
+            planned.tally,
+            planned.block,
+            planned.call,
+            planned.plan.artifact,
+        )
+        step.is_steady = False
+        options = without_override(call.options)
+        block.weights.page_in()
+        if call.device.type != "cpu":
+            # Libraries load and choose their kernels on first use, which would count as eager's time.
+            run_reference(artifact, call, block, planned.eager, options)
+        reference = run_reference(artifact, call, block, planned.eager, options)
+        step.launched.clear()
+        if not reference.can_judge:
+            tally.note = "eager's own result has NaN or infinite values, so there is nothing to compare with"
+            return None
+        outputs, seconds = self._timed(planned, options)
+        artifact.drop_files()
+        if outputs is None:
+            return None
+        precision = ROUNDING_LAYERS if block.weights.opaque_layers else artifact.entry.key.parts["precision"]
+        comparison = reference.judge(outputs, call, precision)
+        if not comparison.acceptable:
+            self.reject(planned.plan, "mismatch", "verify", str(comparison))
+            return None
+        self._compared[artifact] += 1
+        if not step.is_audit:
+            verification = Verification(
+                comparison.error, reference.seconds, reference.flops, self._surroundings or {}, seconds
+            )
+            artifact.remember(call.layout, verification)
+            tally.verification, tally.flops, tally.note = verification, verification.flops, ""
+        return outputs
+
+    def _after_nan(self, planned: PlannedCall) -> None:
+        options = without_override(planned.call.options)
+        if not run_reference(planned.plan.artifact, planned.call, planned.block, planned.eager, options).can_judge:
+            self.checks_results = False
+            planned.tally.note = "eager's own result has NaN or infinite values"
+        # Otherwise the override may be the cause, which a second run without it tells.
+        elif options is planned.call.options or self._compare(planned) is None:
+            if isinstance(planned.tally.plan, Compiled):
+                self.reject(planned.plan, "mismatch", "run", NOT_FINITE)
+        else:
+            self.checks_results = False
+
+    def _timed(self, planned: PlannedCall, options: Options) -> tuple[Outputs | None, float]:
+        started = synchronised_clock(planned.call.device)
+        planned.step.launched.clear()
+        outputs = self._execute(planned, options)
+        seconds = synchronised_clock(planned.call.device) - started
+        planned.step.launched.clear()
+        return outputs, seconds
+
+    def _execute(self, planned: PlannedCall, options: Options) -> Outputs | None:
+        plan = planned.plan
+        graphs = self._graphs if plan.only_launches and not planned.step.is_audit else None
+        planned.step.launched.append(plan)
+        try:
+            return execute(plan.artifact, planned.call, planned.block, options, self._recorder, graphs)
+        except (Uncompilable, host.Interrupt):
+            raise
+        except Exception as error:
+            if host.is_out_of_memory(error) or host.is_device_fault(error):
+                raise
+            cause = first_line(error)
+        self._release_memory(plan.artifact)
+        with host.outside_allocation_record():
+            # If eager raises too, the call is at fault and not the artifact. ComfyUI then shows eager's error.
+            run_reference(plan.artifact, planned.call, planned.block, planned.eager, options)
+        self.reject(plan, "crash", "run", cause)
+        return None
+
+    def _fall_back_for_memory(self, planned: PlannedCall, cause: str) -> None:
+        artifact = planned.plan.artifact
+        self._release_memory(artifact)
+        host.empty_device_cache()
+        advice = "Use a smaller size or batch, or fewer ControlNets. The next run tries the artifact again."
+        stage = "verify" if planned.tally.verification is None else "run"
+        failure = Failure("memory", artifact.backend, artifact.region, stage, cause, advice)
+        failure = planned.plan.candidate.with_reproducer(failure, artifact.entry)
+        self._failures.add(failure)
+        planned.tally.change_to(Eager.after(failure))
+
+    def _release_memory(self, artifact: Artifact) -> None:
+        backends.backend(artifact.backend).release_memory()
+        if self._graphs is not None:
+            self._graphs.clear()
+
+
+def _elements(layout: Any) -> int:
+    return sum(math.prod(shape) for shape, _ in layout)

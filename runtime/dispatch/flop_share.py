@@ -1,0 +1,33 @@
+"""The share of a run's FLOPs that ran compiled. Whole steps are counted, so work that Kiln never saw is in it too."""
+
+from collections.abc import Hashable
+
+from .. import host
+from .flops import FlopCounter
+from .step import Step
+
+_REPORT_NODE = "KilnReport"
+
+
+class FlopShare:
+    """Counting slows each of torch's calls. So it takes one step of each workload, and only if a report will say it."""
+
+    def __init__(self) -> None:
+        self._is_wanted = any(node.get("class_type") == _REPORT_NODE for node in host.running_prompt().values())
+        self._per_step: dict[Hashable, int] = {}
+        self._compiled = self._total = 0
+
+    def counter_for(self, workload: Hashable) -> FlopCounter | None:
+        return FlopCounter() if self._is_wanted and workload not in self._per_step else None
+
+    def add(self, step: Step, workload: Hashable) -> None:
+        compiled = sum(tally.flops for tally in step.compiled) if self._is_wanted else 0
+        if step.flops is not None and compiled + step.flops.total:
+            self._per_step[workload] = compiled + step.flops.total
+        # A step that a cache skipped has done no work.
+        if workload in self._per_step and (step.outermost_calls or step.flops):
+            self._compiled += compiled
+            self._total += max(compiled, self._per_step[workload])
+
+    def value(self) -> float | None:
+        return self._compiled / self._total if self._total else None

@@ -1,0 +1,177 @@
+"""One call's way to its plan: take an artifact that is ready, ask for the builds and timings that are not, or wait."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from ..artifacts.artifact import Artifact
+from ..artifacts.guards import Options, patch_names
+from ..builds.queue import BuildQueue
+from ..builds.request import BuildRequest, Priority, State
+from ..failure import Failure
+from ..options import AUTO, NodeOptions
+from .backend_config import BackendConfig
+from .candidate import Candidate, Found
+from .plan import Compiled, Descend, Eager, Plan, Wait
+
+_BUILDS_PER_REGION = 8
+"""In one run. More would mean that an argument changes with every call."""
+_WORTH_USING = 1.02
+
+
+@dataclass(frozen=True)
+class CallSite:
+    title: str
+    options: Options
+    input_names: list[str]
+    position: str
+    builds: Counter[str]
+    """By position, how many this kind of block has asked for in the run."""
+
+
+class CallPlanner:
+    """It never blocks. After a `Wait` it is asked again, and it waits for nothing twice."""
+
+    def __init__(
+        self,
+        node: NodeOptions,
+        queue: BuildQueue,
+        configs: list[BackendConfig],
+        candidates: list[Candidate],
+        site: CallSite,
+        misses: set[str] | None,
+    ) -> None:
+        """`configs` are all, the likeliest first, whether or not they can serve this call.
+
+        With `misses`, nothing is built, and a call that finds no artifact is noted there.
+        """
+        self._node, self._queue, self._configs = node, queue, configs
+        self._candidates, self._site, self._misses = candidates, site, misses
+        self._builds: dict[Candidate, BuildRequest] = {}
+        self._timings: dict[Artifact, BuildRequest] = {}
+
+    def plan(self) -> Plan:
+        plan = self._look()
+        if isinstance(plan, Eager):
+            patches = patch_names(self._site.options)
+            return replace(plan, applies=lambda options: patch_names(options) == patches)
+        return plan
+
+    def _look(self) -> Plan:
+        found = {candidate: candidate.find(self._site.options) for candidate in self._candidates}
+        if descend := self._sign_to_descend(found):
+            return descend
+        ready = {
+            each: result.artifact for each, result in found.items() if result.artifact and not result.artifact.declined
+        }
+        obstacles = {
+            each: result.rejected or self._obstacle(each) for each, result in found.items() if not result.artifact
+        }
+        to_build = [candidate for candidate, obstacle in obstacles.items() if not obstacle]
+
+        reason = ""
+        if self._misses is not None:
+            reason = "it is not in the cache, and the setting mode is cache-only"
+            if not ready:
+                self._misses.add(self._site.title)
+        elif to_build and not self._builds and self._site.builds[self._site.position] >= _BUILDS_PER_REGION:
+            reason = "its arguments keep changing"
+        elif to_build:
+            needed = None if ready else to_build[0]
+            # A sampler that waits gets its build first. The spare ones follow once it asks again.
+            for candidate in to_build:
+                if candidate not in self._builds:
+                    request = self._ask_for_build(candidate, found[candidate], is_spare=candidate is not needed)
+                    if candidate is needed and self._node.waits:
+                        return Wait(request)
+                if self._builds[candidate].state is State.CANCELLED:
+                    break
+            reason = _reason_while_asked(self._builds[to_build[0]])
+
+        if ready and (target := self._configs[0].target):
+            return Eager(f"it is built for {target}, not for this machine")
+        if ready:
+            return self._choose(ready)
+        return Eager(reason) if reason else self._after_failures(obstacles)
+
+    def _obstacle(self, candidate: Candidate) -> Failure | None:
+        request = self._builds.get(candidate)
+        return (request.failure if request and request.state is State.FAILED else None) or candidate.obstacle()
+
+    def _sign_to_descend(self, found: dict[Candidate, Found]) -> Descend | None:
+        """What stops a trace stops it for every backend, unless it is a call into Python that another can make."""
+        fitting = [result.artifact for result in found.values() if result.artifact]
+        if any(not artifact.declined for artifact in fitting):
+            return None
+        may_call_back = any(each.config.calls_back and not self._obstacle(each) for each in found)
+        declined = [artifact for artifact in fitting if not (artifact.calls_back and may_call_back)]
+        if (sign := next(filter(None, [*declined, *(result.foreign for result in found.values())]), None)) is None:
+            return None
+        guards = sign.guards
+        miss = guards.miss(self._site.options)
+        return Descend(
+            miss.reason if miss else str(sign.declined), applies=lambda options: guards.miss(options) == miss
+        )
+
+    def _after_failures(self, obstacles: dict[Candidate, Failure | None]) -> Eager | Descend:
+        failures = [each for each in (*obstacles.values(), *(config.unavailable for config in self._configs)) if each]
+        # That one backend is not installed matters less than why another failed.
+        failure = min(failures, key=lambda failure: failure.stage == "probe")
+        return Descend(failure.explain(), failure) if failure.is_untraced else Eager.after(failure)
+
+    def _ask_for_build(self, candidate: Candidate, found: Found, *, is_spare: bool) -> BuildRequest:
+        site = self._site
+        request = candidate.build_request(site.options, site.input_names, found.changed)
+        request.wants_timing = self._node.backend == AUTO and not candidate.config.target
+        site.builds[site.position] += not is_spare
+        priority = Priority.SPARE if is_spare else Priority.WAITED if self._node.waits else Priority.NEEDED
+        self._builds[candidate] = self._submit(request, priority)
+        return self._builds[candidate]
+
+    def _submit(self, request: BuildRequest, priority: Priority) -> BuildRequest:
+        request.position, request.node_id, request.priority = self._site.position, self._node.node_id, priority
+        return self._queue.submit(request)
+
+    def _choose(self, ready: dict[Candidate, Artifact]) -> Plan:
+        if self._node.backend != AUTO:
+            return self._adopt(*next(iter(ready.items())), None)
+        speedups = {candidate: candidate.speedup(artifact) for candidate, artifact in ready.items()}
+        timed = {candidate: speedup for candidate, speedup in speedups.items() if speedup is not None}
+        reason = "it is built, and waits to be timed between prompts"
+        for candidate, artifact in ready.items():
+            if candidate in timed:
+                continue
+            if failure := candidate.timing_failure(artifact):
+                reason = failure.explain()
+            elif artifact not in self._timings:
+                waits = self._node.waits and not timed
+                priority = Priority.WAITED if waits else Priority.NEEDED
+                self._timings[artifact] = self._submit(candidate.timing_request(artifact), priority)
+                if waits:
+                    return Wait(self._timings[artifact])
+        if not timed:
+            return Eager(reason)
+        best = max(timed, key=timed.__getitem__)
+        if timed[best] >= _WORTH_USING:
+            return self._adopt(best, ready[best], timed[best])
+        reason, likeliest = f"{best.config.name} was not faster than eager", self._configs[0]
+        if lack := likeliest.unavailable:
+            reason += f", and {likeliest.name} cannot be tried: {lack.cause}. {lack.remedy.rstrip('.')}"
+        return Eager(reason, speedup=timed[best])
+
+    def _adopt(self, candidate: Candidate, artifact: Artifact, speedup: float | None) -> Plan:
+        try:
+            if failure := candidate.load(artifact):
+                return Eager.after(failure)
+        except FileNotFoundError:
+            return self._look()
+        only_launches = candidate.recipe_of(artifact.entry).replayable and not artifact.calls_back
+        return Compiled(artifact, candidate, only_launches, speedup, applies=artifact.guards.hold)
+
+
+def _reason_while_asked(request: BuildRequest) -> str:
+    if request.state in (State.CANCELLING, State.CANCELLED):
+        return "its build was cancelled"
+    is_waited_and_done = request.is_waited and request.state is State.DONE
+    return (
+        "what was built for it does not fit this call" if is_waited_and_done else "it is being built in the background"
+    )
