@@ -113,8 +113,12 @@ def call_as_the_block_did(
 
 def opaque_result_like(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, heads: int, *rest: Any) -> torch.Tensor:
     skip_reshape, skip_output_reshape = rest[3:5]
-    batch, tokens, width = q.shape[0], q.shape[-2], v.shape[-1] if skip_reshape else q.shape[-1] // heads
-    return q.new_empty((batch, heads, tokens, width) if skip_output_reshape else (batch, tokens, heads * width))
+    batch, tokens, width = q.shape[0], q.shape[-2], q.shape[-1] if skip_reshape else q.shape[-1] // heads
+    value_width = v.shape[-1] if skip_reshape else width
+    if skip_output_reshape:
+        return q.new_empty((batch, heads, tokens, value_width))
+    # ComfyUI merges the heads at the queries' width, whatever that of the values.
+    return q.new_empty((batch, tokens * value_width // width, heads * width))
 
 
 # The pack can be imported twice in one process, under ComfyUI's name for it and under its own.

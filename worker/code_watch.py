@@ -6,6 +6,8 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
+
 from ..contract import Uncompilable
 from ..contract.code import fingerprint, globals_read
 from ..contract.objects import is_plain_class
@@ -19,6 +21,8 @@ _NAMED = ("namedtuple", "dataclass", "object", "closure", "reference")
 class CodeWatch:
     def __init__(self) -> None:
         self._ran: dict[types.CodeType, str] = {}
+        self.has_read_values = False
+        """Whether Python was given the values in a tensor."""
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -28,8 +32,10 @@ class CodeWatch:
         finally:
             sys.setprofile(None)
 
-    def _on_event(self, frame: types.FrameType, event: str, _: object) -> None:
-        if event == "call":
+    def _on_event(self, frame: types.FrameType, event: str, called: Any) -> None:
+        if event == "c_call" and called.__name__ in ("item", "tolist"):
+            self.has_read_values |= isinstance(called.__self__, torch.Tensor)
+        elif event == "call":
             module = frame.f_globals.get("__name__") or ""
             if module.startswith(_WATCHED) and module != _CALL_MACHINERY:
                 self._ran[frame.f_code] = module

@@ -36,12 +36,8 @@ def run(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], None])
         expected = trace.run_eager()
         program = trace.export(task["dynamic"])
     except Uncompilable as reason:
+        # A decline is kept for good, so any other error is a failure, which a retry forgets.
         return {"guards": trace.guards(), "declined": str(reason)}
-    except Exception as error:
-        # Static sizes may still work. And a decline is kept for good, which a passing fault must not be.
-        if any(task["dynamic"]) or not errors.depends_on_data(error):
-            raise
-        return {"guards": trace.guards(), "declined": "what it does depends on the values in its tensors"}
     called = _called_back(program)
     if called and not backends.backend(task["backend"]).recipes(trace.device, task["target"])[0].calls_back:
         return {"guards": trace.guards(), "declined": f"this backend cannot call {called}", "calls_back": True}

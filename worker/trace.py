@@ -12,11 +12,14 @@ from ..contract import Uncompilable
 from ..contract.carry import Position, Window, find_carry, with_carry
 from ..contract.messages import STORED, Casts, Guards, Request
 from ..contract.values import decode, dtype_name, encode
+from . import errors
 from .attribute_watch import AttributeWatch
 from .code_watch import CodeWatch
 from .options import Reads, ValueNeeded
 from .skeleton import Skeleton, random_tensors
 from .stand_ins import StandIns
+
+_READS_VALUES = "what it does depends on the values in its tensors"
 
 
 class Function(torch.nn.Module):
@@ -84,6 +87,10 @@ class Trace:
                 )
         except ValueNeeded as needed:
             raise Uncompilable(f"it uses {' '.join(needed.path)} only while it is traced") from None
+        except Exception as error:
+            if errors.depends_on_data(error):
+                raise Uncompilable(_READS_VALUES) from error
+            raise
         if exported.constants:
             raise Uncompilable("it makes tensors from Python data")
         return exported
@@ -115,6 +122,11 @@ class Trace:
                     return self._run(*self.inputs, *self.weights)
             except ValueNeeded as needed:
                 self._reads.reveal(needed.path)
+            except (ArithmeticError, IndexError, RuntimeError, ValueError) as error:
+                # Sizes that it took from a tensor are random here.
+                if self._code.has_read_values and errors.describe(error)["kind"] == "compiler":
+                    raise Uncompilable(_READS_VALUES) from error
+                raise
 
     def _run(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """The inputs that the block overwrites, with their new values, and then the other tensors that it returns."""

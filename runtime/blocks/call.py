@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Sequence
 from itertools import compress
 from operator import attrgetter
-from types import NoneType
+from types import FunctionType, NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from .weights import tensor_guards
 _OPTIONS = "transformer_options"
 _CUDA_ALIGNMENT = 16
 _MOST_VECTORS = 32
-"""A matrix with more rows holds tokens, and not one vector for each sample."""
+"""More rows are tokens, and not one vector or timestep for each sample."""
 _traits = attrgetter("shape", "dtype", "__class__", "device")
 
 
@@ -44,9 +44,8 @@ class Form:
             if device != self.device or 0 in shape:
                 raise Uncompilable("one of its inputs is empty or on another device")
         # With a vector per sample, as in a time embedding, reading the weights is all the work.
-        self.is_light = all(
-            len(shape) < 2 or (len(shape) == 2 and shape[0] <= _MOST_VECTORS) for shape, _ in self.layout
-        )
+        floats = [shape for shape, dtype in self.layout if dtype.is_floating_point]
+        self.is_light = all(len(shape) <= 2 and math.prod(shape[:1]) <= _MOST_VECTORS for shape in floats)
         self.sizes = "×".join(map(str, next(shape for shape, dtype in self.layout if dtype == self.dtype)))
         self.has_bool_mask = torch.bool in dtypes
         self.guards: Any = None
@@ -76,16 +75,24 @@ def _outline(cls: type, kinds: tuple[type, ...], keywords: tuple[str, ...]) -> _
     if any(kind not in (torch.Tensor, NoneType) for at, kind in enumerate(kinds) if at != options_at):
         return _Outline(options_at, is_tensor, None)
     stand_ins = [torch.empty(0) if each else None for each in is_tensor]
-    return _Outline(options_at, is_tensor, _encode_call(stand_ins, keywords, options_at)[0])
+    return _Outline(options_at, is_tensor, _encode_call(stand_ins, keywords, options_at, None)[0])
 
 
 def _encode_call(
-    arguments: list[Any], keywords: Collection[str], options_at: int | None
+    arguments: list[Any], keywords: Collection[str], options_at: int | None, options: object
 ) -> tuple[Spec, list[torch.Tensor]]:
     values = [OPTIONS_SLOT if at == options_at else value for at, value in enumerate(arguments)]
     count = len(values) - len(keywords)
-    options = None if options_at is None else arguments[options_at]
     return encode_call((tuple(values[:count]), dict(zip(keywords, values[count:], strict=True))), options)
+
+
+def _enclosed_options(arguments: list[Any]) -> dict[str, Any] | None:
+    """Some blocks get them only within a closure that does their attention."""
+    for function in arguments:
+        if type(function) is FunctionType and _OPTIONS in function.__code__.co_freevars:
+            options = inspect.getclosurevars(function).nonlocals[_OPTIONS]
+            return options if isinstance(options, dict) else None
+    return None
 
 
 class Call:
@@ -103,7 +110,9 @@ class Call:
                 slots, cursor = arguments[position : position + 2]
                 self._carry = position, slots, cursor
                 arguments[position : position + 2] = slots[cursor[0] : cursor[0] + WINDOW], [0]
-            spec, self.tensors = _encode_call(arguments, kwargs, options_at)
+            if self.options is None:
+                self.options = _enclosed_options(arguments)
+            spec, self.tensors = _encode_call(arguments, kwargs, options_at, self.options)
         if (form := likely) is None or form.spec != spec or not form.guards.check(*self.tensors):
             form = _form(spec, *map(_traits, self.tensors))
             form.guards = tensor_guards(self.tensors)

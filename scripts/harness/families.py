@@ -142,9 +142,8 @@ def _render(server: ComfyServer, model: str, backend: str, index: int) -> Render
     if result.error and result.error.startswith("UNETLoader"):
         raise FamilyMissingError(result.error)
     error = relative_error(result.checked().latent, result.latents[PLAIN])
-    # The last step, because the first also runs eager to verify each artifact.
     flops = server.get(f"/harness/flops/{prompt}")
-    uncompiled, total = (flops[sampler_id(branch)][-1] for branch in (MAIN, PLAIN))
+    uncompiled, total = (sum(flops[sampler_id(branch)]) for branch in (MAIN, PLAIN))
     # Jobs and not artifacts, because a build that fails costs its time too.
     builds = sum(job["id"] not in earlier_jobs for job in server.status()["jobs"])
     return Render(error, 1 - uncompiled / total, builds, result.history["outputs"]["report"]["text"][0])

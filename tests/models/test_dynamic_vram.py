@@ -7,7 +7,7 @@ import pytest
 import torch
 
 # Not equal to the plain "cpu" that the weights are on, so ComfyUI pages them in.
-CARD = torch.device("cpu", 0)
+CARD, CPU = torch.device("cpu", 0), torch.device("cpu")
 GARBAGE = 0xFF
 
 
@@ -103,3 +103,48 @@ def test_weights_stay_whole_until_they_are_given_back_and_nothing_stays_pinned(o
     assert block.is_current(torch.float32, CARD), (
         "what paging notes on a layer must not look like a change of the block"
     )
+
+
+class Lora:
+    """As ComfyUI's `LowVramPatch`, it adds to the weight that it is given, in place."""
+
+    def __call__(self, weight):
+        return weight.add_(1)
+
+    def memory_required(self):
+        return 0
+
+    def prepare(self, *_, **__):
+        pass
+
+    clear_prepared, is_lowvram_patch = prepare, True
+
+
+@pytest.mark.parametrize("fits", [True, False], ids=["fits", "streamed"])
+@pytest.mark.parametrize("is_prefetched", [True, False], ids=["prefetched", "on demand"])
+@pytest.mark.parametrize("is_captured", [False, True], ids=["plain layer", "layer of another pack"])
+def test_a_lora_is_applied_once_however_often_kiln_looks(ops, monkeypatch, fits, is_prefetched, is_captured):
+    from comfyui_kiln.runtime.blocks.block import Block
+
+    class OtherLinear(ops.disable_weight_init.Linear):
+        pass
+
+    monkeypatch.setattr(Pages, "unpin", lambda *_: None)
+    # Two devices that hold their tensors in the same memory, so that the layers can really run.
+    monkeypatch.setattr(torch.Tensor, "device", property(lambda t: CARD if type(t) is torch.Tensor else CPU))
+    module = paged_block(OtherLinear if is_captured else ops.disable_weight_init.Linear, fits)[:1]
+    layer, rows = module[0], torch.ones(2, 32)
+    layer.weight_lowvram_function, layer.seed_key, patched = Lora(), "layer", layer.weight + 1
+    expected = torch.nn.functional.linear(rows, patched, layer.bias)
+    with card(None):
+        if is_prefetched:
+            ops.cast_modules_with_vbar([layer], None, CARD, None, True)
+        weights = Block(module, torch.float32, CARD).weights
+        weights.layout()
+        for _ in range(2):
+            weights.page_in()
+            with weights.looking():
+                assert torch.equal(module(rows), expected), "a comparison with eager"
+            with weights.looking():
+                assert torch.equal(weights.take([])[0], patched), "an artifact's call"
+        assert torch.equal(module(rows), expected), "the block's own call, after Kiln has given up"

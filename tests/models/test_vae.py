@@ -1,6 +1,10 @@
 """KilnCompileVAE through a real server, against the VAE as it was loaded."""
 
+import contextlib
+import copy
+
 import pytest
+import torch
 
 from comfyui_kiln.runtime.artifacts.cache import Cache
 from comfyui_kiln.runtime.artifacts.history import History
@@ -60,3 +64,27 @@ def test_auto_goes_back_to_eager_when_real_decodes_get_slower(tmp_path):
         decodes = [decode(server, "auto") for _ in range(6)]
     assert [twins.compiled > 0 for twins in decodes] == [True] * 4 + [False] * 2
     assert "real steps were slower" in decodes[-1].report
+
+
+def test_a_compiled_vae_keeps_its_class_and_a_copy_of_it_is_its_own(comfyui, monkeypatch, tmp_path):
+    import comfy.sd
+
+    from comfyui_kiln.runtime.attach import vae as attach
+    from comfyui_kiln.runtime.engine import Engine
+    from comfyui_kiln.runtime.options import NodeOptions
+
+    class VAE(comfy.sd.VAE):
+        def __init__(self):
+            self.first_stage_model, self.gain = torch.nn.Identity(), 1
+
+        def decode(self, samples):
+            return samples * self.gain
+
+    with contextlib.closing(Engine(tmp_path)) as engine, torch.inference_mode():
+        monkeypatch.setattr(attach, "engine", lambda: engine)
+        attached = attach.wrap_vae(plain := VAE(), NodeOptions())
+        assert type(attached) is VAE
+        assert (plain.decode(torch.ones(1)), len(engine.journal.runs)) == (1, 0)
+        for count, twin in enumerate((copy.copy(attached), copy.deepcopy(attached)), 1):
+            twin.gain = 3
+            assert (twin.decode(torch.ones(1)), len(engine.journal.runs)) == (3, count)

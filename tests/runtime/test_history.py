@@ -1,3 +1,4 @@
+import types
 from dataclasses import replace
 
 import pytest
@@ -18,7 +19,7 @@ def failure(kind, stage="compile"):
 
 
 @pytest.fixture
-def open_ledger(tmp_path):
+def open_history(tmp_path):
     return lambda: History(Cache(Settings(), tmp_path / "cache", tmp_path))
 
 
@@ -38,33 +39,47 @@ def open_ledger(tmp_path):
         ("compiler", {"version": "99"}, True),
     ],
 )
-def test_a_failure_outlives_a_restart_until_its_cause_may_have_changed(open_ledger, kind, change, is_retried):
-    open_ledger().note_failure(KEY, "fast", failure(kind), THEN)
-    assert open_ledger().failure(KEY, "fast", replace(THEN, **change)) == (None if is_retried else failure(kind))
-    assert open_ledger().failure(KEY, "plain", THEN) is None
+def test_a_failure_outlives_a_restart_until_its_cause_may_have_changed(open_history, kind, change, is_retried):
+    open_history().note_failure(KEY, "fast", failure(kind), THEN)
+    assert open_history().failure(KEY, "fast", replace(THEN, **change)) == (None if is_retried else failure(kind))
+    assert open_history().failure(KEY, "plain", THEN) is None
 
 
 @pytest.mark.parametrize(("kind", "is_shared"), [("timeout", False), ("memory", False), ("compiler", True)])
-def test_a_lack_of_time_or_memory_stays_with_its_machine(open_ledger, monkeypatch, kind, is_shared):
-    open_ledger().note_failure(KEY, None, failure(kind), THEN)
+def test_a_lack_of_time_or_memory_stays_with_its_machine(open_history, monkeypatch, kind, is_shared):
+    open_history().note_failure(KEY, None, failure(kind), THEN)
     monkeypatch.setattr(store, "machine_id", lambda: "another")
-    assert (open_ledger().failure(KEY, "fast", THEN) is not None) == is_shared
+    assert (open_history().failure(KEY, "fast", THEN) is not None) == is_shared
 
 
-def test_a_retry_forgets(open_ledger):
-    open_ledger().note_failure(KEY, None, failure("crash"), THEN)
-    assert open_ledger().forget_failures() == 1
-    assert open_ledger().failure(KEY, "fast", THEN) is None
+def test_a_retry_forgets(open_history):
+    open_history().note_failure(KEY, None, failure("crash"), THEN)
+    assert open_history().forget_failures() == 1
+    assert open_history().failure(KEY, "fast", THEN) is None
 
 
 def test_a_backend_that_keeps_failing_is_left_alone_until_a_limit_rises():
-    outages = CircuitBreaker()
-    for _ in range(2):
-        outages.note_failure(failure("timeout"), THEN)
-    outages.note_success("inductor")
-    for _ in range(3):
-        assert outages.of("inductor", THEN) is None
-        outages.note_failure(failure("timeout"), THEN)
-    assert outages.of("inductor", THEN) == failure("timeout")
-    assert outages.of("iree", THEN) is None
-    assert outages.of("inductor", replace(THEN, timeout_s=61)) is None
+    breaker = CircuitBreaker()
+    for region in "AB":
+        breaker.note_failure(replace(failure("timeout"), region=region), THEN)
+    breaker.note_success("inductor")
+    for region in "CDE":
+        assert breaker.of("inductor", THEN) is None
+        breaker.note_failure(replace(failure("timeout"), region=region), THEN)
+    assert breaker.of("inductor", THEN).kind == "timeout"
+    assert breaker.of("iree", THEN) is None
+    assert breaker.of("inductor", replace(THEN, timeout_s=61)) is None
+
+
+def test_blocks_that_a_compiler_refuses_stop_no_other():
+    breaker = CircuitBreaker()
+    for region in "ABCDE":
+        breaker.note_failure(replace(failure("compiler"), region=region), THEN)
+    assert breaker.of("inductor", THEN) is None
+
+
+def test_a_rejection_lasts_as_long_as_what_had_changed_torch(open_history):
+    entry = types.SimpleNamespace(id="entry")
+    open_history().reject(entry.id, failure("mismatch"), ["Tensor.add by pack"])
+    assert open_history().rejection(entry, ["Tensor.add by pack", "torch.load by other"]) is not None
+    assert open_history().rejection(entry, ["torch.load by other"]) is None

@@ -1,5 +1,6 @@
 import pytest
 
+from comfyui_kiln.backends import source
 from comfyui_kiln.contract.sizes import sizes_fit
 from comfyui_kiln.runtime.planning import keys
 
@@ -26,7 +27,9 @@ def key(of, pattern=None, **parts):
 @pytest.mark.parametrize(
     ("changes", "parts"),
     [
-        ({"skeleton": {"class": ["comfy.x", "Block"], "attributes": {"heads": ["int", 5]}}}, {"configuration"}),
+        ({"skeleton": {"class": ["comfy.x", "Other"], "attributes": {"heads": ["int", 8]}}}, {"configuration"}),
+        # An attribute is a guard, if the trace reads it.
+        ({"skeleton": {"class": ["comfy.x", "Block"], "attributes": {"heads": ["int", 5]}}}, set()),
         ({"weights": [([320, 320], "float16")]}, {"weights", "weight types"}),
         ({"inputs": [([2, 256, 320], "bfloat16")]}, {"input types"}),
         ({"inputs": [([2, 128, 320], "float32")]}, {"sizes"}),
@@ -78,3 +81,25 @@ def test_size_conditions():
     assert sizes_fit([same_batch, even], [[2, 6], [2]])
     assert not sizes_fit([same_batch, even], [[2, 6], [3]])
     assert not sizes_fit([same_batch, even], [[2, 7], [2]])
+
+
+@pytest.mark.parametrize(
+    ("file", "addition", "changed"),
+    [
+        ("backends/inductor/build.py", "LIMIT = 1", {"inductor"}),
+        ("backends/inductor/build.py", 'TEXT = "# no comment"', {"inductor"}),
+        ("backends/inductor/cpu/kernels/tile.h", "int limit;", {"inductor"}),
+        ("backends/int8.py", "LIMIT = 1", {"inductor", "iree"}),
+        ("worker/precision.py", "LIMIT = 1", {"inductor", "iree"}),
+        ("contract/values.py", "LIMIT = 1", {"inductor", "iree"}),
+        ("backends/inductor/build.py", '\n# Why.\n"""More of\nthe same."""', set()),
+        ("backends/inductor/cpu/kernels/tile.h", "// Why.\n/* More of\nthe same. */", set()),
+    ],
+)
+def test_the_code_that_shapes_artifacts_is_in_the_key_and_comments_are_not(monkeypatch, file, addition, changed):
+    def digests():
+        return {name: source.source_digest.__wrapped__(name) for name in ("inductor", "iree")}
+
+    before = digests()
+    monkeypatch.setitem(source._sources(), file, source._sources()[file] + addition + "\n")
+    assert {name for name, digest in digests().items() if digest != before[name]} == changed

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from harness import ServerError, relative_error
+from harness import ServerError, relative_error, workflow
 from support.injection import copy_cache, entries, tamper
 from support.servers import patch, start_server, warnings
 from support.twins import TOLERANCE, render_twins, twin_workflow, wait_for
@@ -58,6 +58,44 @@ def test_a_late_nan_redoes_the_step_with_its_controlnet(tampered, when):
     assert BLOCK in blamed
     assert (blamed == {BLOCK}) == (when == "calls >= 6")
     assert render_twins(server).jobs == []
+
+
+def test_a_late_nan_does_not_make_another_packs_wrapper_run_twice(tampered):
+    server = tampered("if calls == 6: outputs[0] = outputs[0] * nan")
+    plain = server.render(workflow("sd15", steps=3)).latent
+    server.post("/test/runs")
+    twins = render_twins(server, after=[patch("counts_steps")], steps=3)
+    assert relative_error(twins.eager_latent, plain) > 10 * TOLERANCE
+    assert twins.error < TOLERANCE
+    assert twins.compiled > 0
+    assert server.post("/test/runs") == {"main_sampler": 3, "plain_sampler": 3}
+    assert [(job["region"], job["failure"]["kind"]) for job in twins.jobs] == [(BLOCK, "mismatch")]
+
+
+def test_running_out_of_memory_in_the_comparison_falls_back(tampered):
+    server = tampered("pass")
+    server.post("/test/tight_memory")
+    try:
+        twins = render_twins(server)
+    finally:
+        server.post("/test/tight_memory")
+    assert twins.error < TOLERANCE
+    assert {failure["kind"] for failure in twins.failures} == {"memory"}
+    render_twins(server).assert_right_and_compiled(0.99)
+
+
+def test_an_artifact_that_breaks_the_gpu_is_quarantined_and_the_next_start_says_so(warm_cache, tmp_path):
+    """As on a card, the artifact's own call returns, and whatever runs next fails."""
+    fault = "raise RuntimeError('CUDA error: an illegal memory access was encountered')"
+    tamper(warm_cache, BLOCK, f"torch.Tensor.mean = torch.nn.Module.__call__ = lambda *_, **__: exec({fault!r})")
+    with start_server(tmp_path, warm_cache) as server:
+        assert "illegal memory access" in render_twins(server, checked=False).result.error
+    with start_server(tmp_path, warm_cache) as server:
+        assert [(job["region"], job["failure"]["kind"]) for job in server.status()["jobs"]] == [(BLOCK, "crash")]
+        assert "quarantine" in warnings(server)[0]
+        twins = render_twins(server)
+    assert twins.error < TOLERANCE
+    assert twins.compiled > 0 < twins.eager
 
 
 def test_an_artifact_that_raises_is_rejected(tampered):

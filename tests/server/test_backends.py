@@ -110,7 +110,7 @@ def test_auto_goes_back_to_eager_when_real_steps_get_slower(warm_cache, tmp_path
     for entry in entries(warm_cache):
         history.note_speedup(entry, 2.0)
     with start_server(tmp_path, warm_cache, env={"KILN_MODE": "cache-only"}) as server:
-        first = render_twins(server, kiln=AUTO, steps=6)
+        first = render_twins(server, kiln=AUTO, steps=10)
         assert first.error < TOLERANCE
         assert first.compiled > 0
         assert "real steps were slower" in first.report

@@ -4,7 +4,7 @@ import pytest
 
 from harness import MAIN, PLAIN, add_node, relative_error
 from harness.graphs import sampler_id
-from support.twins import TOLERANCE, render_twins, twin_workflow
+from support.twins import TOLERANCE, node_texts, render_twins, twin_workflow, wait_for
 
 CHANGED = 10 * TOLERANCE
 
@@ -32,15 +32,50 @@ def test_a_controlnet_at_several_strengths_and_ending_halfway(server, kiln):
         assert previous.compiles == 0
 
 
-@pytest.mark.slow
+def with_compiled_controlnet(graph, kiln, node="ControlNetApply", **inputs):
+    """Only the main branch's ControlNet goes through Kiln."""
+    widgets = {"mode": "wait", "on_failure": "error", **kiln}
+    compiled = add_node(graph, "kiln_net", "KilnCompileControlNet", control_net=["controlnet", 0], **widgets)
+    inputs = {**graph["controlled"]["inputs"], **inputs}
+    add_node(graph, "controlled", node, **inputs)
+    graph[sampler_id(MAIN)]["inputs"]["positive"] = add_node(
+        graph, "compiled", node, **inputs | {"control_net": compiled}
+    )
+    return graph
+
+
+def test_a_pack_that_converts_a_compiled_controlnet_gets_what_it_expects(server, kiln):
+    def render(**inputs):
+        graph = with_compiled_controlnet(twin_workflow(kiln=kiln, controlnet=1.0), kiln, "TestApplyMasked", **inputs)
+        return render_twins(server, graph=graph)
+
+    whole = render(mask=1.0, keeps_arguments=True).assert_right_and_compiled()
+    masked = assert_changed_and_compiled(render(mask=0.0, keeps_arguments=True), whole)
+    assert "ControlNet: " in masked.report and "Nothing ran through" not in masked.report
+
+    lost = assert_changed_and_compiled(render(mask=0.0, keeps_arguments=False), whole)
+    assert lost.compiled < masked.compiled
+    assert "Nothing ran through Kiln Compile ControlNet" in lost.report
+
+
+def test_a_controlnets_run_ends_with_a_cancelled_prompt(server):
+    def summaries():
+        return sum("ControlNet: " in text for text in node_texts(server))
+
+    graph = twin_workflow(controlnet=1.0, steps=10000, plain_branch=False, report=False)
+    graph[sampler_id(MAIN)]["inputs"]["model"] = ["loader", 0]
+    before, calls = summaries(), server.status()["calls"]["compiled"]
+    prompt = server.queue(with_compiled_controlnet(graph, {"backend": "inductor"}))
+    wait_for(lambda: server.status()["calls"]["compiled"] > calls)
+    server.interrupt()
+    assert server.wait(prompt).error == "interrupted"
+    wait_for(lambda: summaries() == before + 1, timeout=30)
+
+
 def test_a_compiled_controlnet(server, kiln):
     plain, counts = render_twins(server, kiln=kiln), []
     for strength in (1.0, 0.4):
-        graph = twin_workflow(kiln=kiln, controlnet=strength)
-        widgets = {"mode": "wait", "on_failure": "error", **kiln}
-        compiled = add_node(graph, "kiln_net", "KilnCompileControlNet", control_net=["controlnet", 0], **widgets)
-        inputs = {**graph["controlled"]["inputs"], "control_net": compiled}
-        graph[sampler_id(MAIN)]["inputs"]["positive"] = add_node(graph, "compiled", "ControlNetApply", **inputs)
+        graph = with_compiled_controlnet(twin_workflow(kiln=kiln, controlnet=strength), kiln)
         twins = assert_changed_and_compiled(render_twins(server, graph=graph), plain)
         assert twins.compiled > plain.compiled
         assert "ControlNet: " in twins.report

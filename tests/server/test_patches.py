@@ -1,10 +1,11 @@
 """Other nodes' code runs as it would without Kiln, and what it does not touch stays compiled."""
 
+import re
 from pathlib import Path
 
 import pytest
 
-from harness import MAIN, PLAIN, add_node, has_gpu, relative_error
+from harness import MAIN, PLAIN, add_node, has_gpu, lora, relative_error
 from harness.graphs import sampler_id
 from support.injection import copy_cache
 from support.servers import patch, start_server
@@ -37,6 +38,8 @@ def assert_ran_as_in_eager(server):
         ("hook", 0.85, "a hook is registered on its Linear"),
         ("mid_step_forward", 0.9, "another pack replaced forward on its FeedForward"),
         ("step_cache", 0.99, ""),
+        ("copies_options", 0.99, ""),
+        ("copies_block", 0.99, ""),
     ],
 )
 def test_a_patch_runs_with_its_current_values_as_often_as_in_eager(server, kiln, kind, share, reason):
@@ -108,6 +111,69 @@ def test_sage_attention_by_flag_is_called_from_compiled_blocks(server, cache, tm
     with start_server(tmp_path, cache, flags=["--use-sage-attention"], env={"PYTHONPATH": SAGE}) as sage:
         # IREE cannot call back into Python, so there the layers around the attention are compiled one by one.
         assert_patched(render_twins(sage, kiln=kiln), exact, 0.99 if kiln["backend"] == "inductor" else 0.7)
+
+
+def test_a_copy_of_what_kiln_leaves_in_the_options_is_small(server):
+    server.post("/test/runs")
+    render_twins(server, after=[patch("copies_options")]).assert_right_and_compiled()
+    assert 0 < server.post("/test/runs")["copied bytes"] < 2000
+
+
+def test_a_replaced_torch_function_is_followed_and_costs_no_artifact(server, cache, tmp_path):
+    """Each is there from the server's start, then gone, and then comes after a compiled run."""
+    render_twins(server)
+    flags = ["--use-pytorch-cross-attention"]
+    with start_server(tmp_path, copy_cache(cache, tmp_path / "cache"), flags=flags) as fresh:
+        for strength in (3.0, -2.0):
+            attention = render_twins(fresh, after=[patch("torch_attention", strength)])
+            assert_ran_as_in_eager(fresh)
+            operator = render_twins(fresh, after=[patch("tensor_operator", strength)])
+            plain = render_twins(fresh).assert_right_and_compiled(0.99)
+            assert plain.compiles == 0
+
+            assert_patched(attention, plain, 0.7)
+            assert "another pack replaced torch.nn.functional.scaled_dot_product_attention" in attention.report
+            assert relative_error(operator.eager_latent, plain.eager_latent) > CHANGED
+            assert operator.error < TOLERANCE and operator.compiled > 0
+            assert "Tensor.__mul__ by patch_nodes" in operator.report
+
+
+def test_hypertile(server):
+    tiles = "HyperTile", {"tile_size": 32, "swap_size": 1, "max_depth": 0, "scale_depth": False}
+    twins = assert_patched(render_twins(server, after=[tiles]), render_twins(server), 0.7)
+    assert "CrossAttention: not compiled" not in twins.report
+    assert re.search(r"CrossAttention \S+ compiled with", twins.report)
+
+
+def flop_share(twins):
+    return float(re.search(r"([\d.]+)% of its FLOPs ran compiled", twins.report)[1])
+
+
+def test_a_module_that_is_injected_at_loading_is_in_the_first_report(server):
+    plain = render_twins(server)
+    injected = assert_patched(render_twins(server, after=[patch("injects_module")]), plain, 0.8)
+    assert "Motion: not compiled, 0 of 2 calls" in injected.report
+    assert injected.compiled == plain.compiled + 2 * (not has_gpu()), "its layer is compiled"
+
+
+def test_work_that_kiln_never_sees_does_not_count_as_compiled(server):
+    graph = twin_workflow(after=[("HarnessCountFlops", {}), patch("unseen_work")])
+    unseen, plain = render_twins(server, graph=graph).assert_right_and_compiled(0.99), render_twins(server)
+    counts = server.get(f"/harness/flops/{unseen.result.history['prompt'][1]}")
+    share = 100 * (1 - sum(counts[sampler_id(MAIN)]) / sum(counts[sampler_id(PLAIN)]))
+    assert flop_share(unseen) == pytest.approx(share, abs=0.2)
+    assert flop_share(unseen) < 80 < 95 < flop_share(plain)
+
+
+def test_comfyuis_bypass_lora_keeps_blocks_whole_and_its_strength_compiles_nothing(server):
+    if "LoraLoaderBypassModelOnly" not in server.get("/object_info"):
+        pytest.skip("This ComfyUI has no bypass LoRAs.")
+    previous = render_twins(server)
+    for loras in ([lora("sd15")], [lora("sd15", 2.0), lora("sd15", seed=1)]):
+        bypassed = [("LoraLoaderBypassModelOnly", inputs) for _, inputs in loras]
+        previous = assert_patched(render_twins(server, before=bypassed), previous, 0.99)
+    assert previous.compiles == 0
+    assert render_twins(server).assert_right_and_compiled(0.99).compiles == 0
 
 
 def test_the_later_of_two_kiln_nodes_counts(server):

@@ -1,15 +1,19 @@
 """A node pack that reaches into models in the ways that other packs do, and counts how often each patch runs."""
 
+import copy
 import gc
+import pickle
 import sys
+import time
 import weakref
 from collections import Counter
 
+import comfy.controlnet
 import comfy.ldm.modules.attention as attention
 import psutil
 import torch
 from aiohttp import web
-from comfy.patcher_extension import WrappersMP
+from comfy.patcher_extension import PatcherInjection, WrappersMP
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
@@ -103,6 +107,105 @@ def torch_function(model, strength):
     _while_sampling(model, _replacing(torch.nn.functional, "gelu", strength))
 
 
+def torch_attention(model, strength):
+    _while_sampling(model, _replacing(torch.nn.functional, "scaled_dot_product_attention", strength))
+
+
+def tensor_operator(model, strength):
+    """Replaces a part of torch that no guard names. GEGLU's product is the only one of this width."""
+
+    def multiply(first, second):
+        result = torch._C.TensorBase.__mul__(first, second)
+        return result.mul_(strength) if result.shape[-1:] == (1280,) and result.ndim == 3 else result
+
+    def install():
+        torch.Tensor.__mul__ = multiply
+        return lambda: delattr(torch.Tensor, "__mul__")
+
+    _while_sampling(model, install)
+
+
+def copies_options(model, strength):
+    def post_cfg(args):
+        _count()
+        copied = copy.deepcopy(args["model_options"]["transformer_options"])
+        copy.deepcopy(args["model_options"])
+        _runs["copied bytes"] = max(_runs["copied bytes"], len(pickle.dumps(copied.get("wrappers"))))
+        return args["denoised"] * strength
+
+    model.set_model_sampler_post_cfg_function(post_cfg)
+
+
+def copies_block(model, strength):
+    """Runs a copy of a block, made in the middle of a step."""
+
+    def patch(hidden, options):
+        _count()
+        twin = copy.deepcopy(transformer)
+        twin.proj_out.weight = torch.nn.Parameter(twin.proj_out.weight * strength)
+        return twin(hidden, torch.ones(len(hidden), 2, 768, device=hidden.device), {})
+
+    transformer = model.model.diffusion_model.input_blocks[1][1]
+    model.set_model_input_block_patch(patch)
+
+
+class Motion(torch.nn.Module):
+    def __init__(self, strength):
+        super().__init__()
+        self.layer, self.strength = torch.nn.Conv2d(320, 320, 3, padding=1), strength
+        self.layer.weight.data.normal_(std=0.02, generator=torch.Generator().manual_seed(0))
+        self.layer.bias.data.zero_()
+
+    def forward(self, x):
+        _count()
+        return x + self.strength * self.layer(x)
+
+
+def injects_module(model, strength):
+    """When the model is loaded, which is after the sampler's wrappers have begun."""
+    stage = model.model.diffusion_model.input_blocks[1]
+
+    def inject(patcher):
+        stage.append(Motion(strength).to(patcher.load_device))
+
+    model.set_injections("test", [PatcherInjection(inject=inject, eject=lambda _: stage.pop(-1))])
+    _while_sampling(model, lambda: model.eject_model)
+
+
+def unseen_work(model, strength):
+    """Multiplies outside any module, about as much as the model does."""
+
+    def wrapper(executor, *args, **kwargs):
+        torch.ones(2048, 2048) @ torch.ones(2048, 1024)
+        return executor(*args, **kwargs)
+
+    model.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "test", wrapper)
+
+
+def counts_steps(model, strength):
+    """Its result depends on how often it has run."""
+
+    def wrapper(executor, *args, **kwargs):
+        _count()
+        steps.append(None)
+        return executor(*args, **kwargs) * (1 + strength * len(steps))
+
+    steps = []
+    _while_sampling(model, lambda: steps.clear)
+    model.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "test", wrapper)
+
+
+def dear_first_steps(model, strength):
+    def wrapper(executor, *args, **kwargs):
+        steps.append(None)
+        time.sleep(strength * (len(steps) <= 4))
+        return executor(*args, **kwargs)
+
+    steps = []
+    _while_sampling(model, lambda: steps.clear)
+    model.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "test", wrapper)
+
+
 def hook(model, strength):
     layer = _block(model).attn1.to_v
     scale = _scaled(lambda module, args, output: output, strength)
@@ -179,7 +282,8 @@ _PATCHES = {
     for function in (
         *(image_prompt, attention_override, instance_forward, class_forward, attention_function, torch_function),
         *(hook, mid_step_forward, step_cache, weight_wrapper, partial_load, unrelated_option, always_nan, watched),
-        reads_options,
+        *(reads_options, torch_attention, tensor_operator, copies_options, copies_block, injects_module, unseen_work),
+        *(counts_steps, dear_first_steps),
     )
 }
 
@@ -239,4 +343,45 @@ async def _act_as_a_full_gpu(_):
     return web.json_response({})
 
 
-NODE_CLASS_MAPPINGS = {"TestPatch": PatchNode}
+@PromptServer.instance.routes.post("/test/tight_memory")
+async def _toggle_tight_memory(_):
+    """There is room for eager, and none for the copies that a comparison needs."""
+    execution = next(module for name, module in sys.modules.items() if name.endswith(".dispatch.execution"))
+    compare = execution.compare
+    execution.compare = getattr(compare, "usual", None) or (lambda *_: torch.empty(1 << 50))
+    if not hasattr(compare, "usual"):
+        execution.compare.usual = compare
+    return web.json_response({})
+
+
+class MaskedControlNet(comfy.controlnet.ControlNet):
+    def control_merge(self, control, *args, **kwargs):
+        masked = {name: [row if row is None else row * self.mask for row in rows] for name, rows in control.items()}
+        return super().control_merge(masked, *args, **kwargs)
+
+
+class ApplyMasked:
+    """Converts ComfyUI's own ControlNet, and no subclass of it, into a class that knows masks."""
+
+    CATEGORY = "test"
+    FUNCTION = "apply"
+    RETURN_TYPES = ("CONDITIONING",)
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        links = {"conditioning": ("CONDITIONING",), "control_net": ("CONTROL_NET",), "image": ("IMAGE",)}
+        return {"required": {**links, "mask": ("FLOAT",), "keeps_arguments": ("BOOLEAN",)}}
+
+    def apply(self, conditioning, control_net, image, mask, keeps_arguments):
+        control = copy.copy(control_net).copy()
+        if type(control) is comfy.controlnet.ControlNet:
+            control = MaskedControlNet(control.control_model, load_device=control.load_device)
+            control_net.copy_to(control)
+            control.mask, control.extra_args = mask, control.extra_args if keeps_arguments else {}
+        control.set_cond_hint(image.movedim(-1, 1))
+        return (
+            [[text, {**extras, "control": control, "control_apply_to_uncond": True}] for text, extras in conditioning],
+        )
+
+
+NODE_CLASS_MAPPINGS = {"TestPatch": PatchNode, "TestApplyMasked": ApplyMasked}

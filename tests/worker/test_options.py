@@ -64,3 +64,11 @@ def test_what_the_server_could_not_repeat_is_refused(write):
 def test_nothing_is_set_where_an_attention_override_could_look():
     with pytest.raises(Uncompilable, match="writes to transformer_options"):
         Reads(DESCRIBED, may_write=False).options()["block_index"] = 0
+
+
+@pytest.mark.parametrize("value", [("bool", True), ("dtype", "float16")], ids=str)
+@pytest.mark.parametrize("reach", [lambda options: options, lambda options: dict(options.items())])
+def test_an_option_that_can_be_tested_with_is_has_its_value_and_a_guard_on_it(value, reach):
+    reads = Reads({**DESCRIBED, "gain": value, "unread": value}, may_write=True)
+    assert reach(reads.options()).get("gain") is decode(value)
+    assert reads.guards({"gain"})["values"] == [(["gain"], value)]

@@ -41,10 +41,11 @@ class _Counter(TorchDispatchMode):
 
 
 def _is_inside_artifact() -> bool:
-    """A backend's program may call torch's kernels too."""
+    """A backend's program may call torch's kernels too, and so does the comparison, whose result is not used."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        if frame.f_code.co_name == "execute" and frame.f_globals["__name__"].endswith(".runtime.dispatch.execution"):
+        is_kilns = frame.f_globals["__name__"].endswith(".runtime.dispatch.execution")
+        if is_kilns and frame.f_code.co_name in ("execute", "run_reference"):
             return True
         frame = frame.f_back
     return False

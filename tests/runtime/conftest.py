@@ -1,0 +1,4 @@
+from support.comfy import import_comfyui
+
+# The runtime's rooms import ComfyUI as they load.
+import_comfyui()

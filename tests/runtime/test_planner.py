@@ -1,0 +1,213 @@
+"""The planner with the real queue, runner and cache. Only the worker and the backends' own halves are fakes."""
+
+import gc
+import types
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+from comfyui_kiln import backends
+from comfyui_kiln.runtime.artifacts.cache import Cache
+from comfyui_kiln.runtime.artifacts.history import History
+from comfyui_kiln.runtime.artifacts.library import Library
+from comfyui_kiln.runtime.blocks.block import Block
+from comfyui_kiln.runtime.blocks.call import Call
+from comfyui_kiln.runtime.builds import runner
+from comfyui_kiln.runtime.builds.circuit_breaker import CircuitBreaker
+from comfyui_kiln.runtime.builds.failure_log import FailureLog
+from comfyui_kiln.runtime.builds.jobs import JobList
+from comfyui_kiln.runtime.builds.queue import BuildQueue
+from comfyui_kiln.runtime.builds.retry import Retry
+from comfyui_kiln.runtime.builds.worker_process import Answer
+from comfyui_kiln.runtime.options import NodeOptions
+from comfyui_kiln.runtime.planning.candidate import Records
+from comfyui_kiln.runtime.planning.plan import Compiled, Descend, Eager, Wait
+from comfyui_kiln.runtime.planning.planner import Planner
+from comfyui_kiln.runtime.settings import Settings
+from runtime.fakes import TURN_AFTER_S, Clock, Server
+
+GUARDS = {"presence": [], "values": [], "keys": [], "code": [], "sizes": [], "attributes": []}
+WAIT = {"mode": "wait"}
+
+
+def fake_backend(name):
+    return types.SimpleNamespace(
+        recipes=lambda *_: [backends.Recipe("only", calls_back=name == "inductor")],
+        probe=lambda *_: [],
+        toolchain=lambda *_: "",
+        key_parts=lambda *_: {"hardware": "any"},
+        load=lambda *_: print,
+        release_memory=lambda: None,
+    )
+
+
+class Bench:
+    alive, pid, low_priority, idle_bytes, setup = True, 1, False, 0, None
+
+    def __init__(self, folder):
+        self.folder, self.settings, self.tasks, self.clock = folder, Settings(), [], Clock()
+        self.fails, self.records, self.speedups = {}, {}, {"inductor": 2.0, "iree": 1.5}
+        """By block class, a kind of failure and its stage. By backend, what replaces a built record, and its speed."""
+        self.jobs, self.cache, breaker = JobList(), Cache(self.settings, folder / "cache", folder), CircuitBreaker()
+        recorder = types.SimpleNamespace(running=bytearray())
+        self.library, self.history = Library(self.cache, folder, recorder, self.clock), History(self.cache)
+        failures = FailureLog(self.jobs, folder / "cache", folder)
+        self._records = Records(self.library, self.history, breaker, failures)
+        self.retry = Retry(self.history, breaker, failures, lambda: None)
+        self.queue = BuildQueue(self.jobs, Server(), TURN_AFTER_S, self.clock)
+        self._runner = runner.JobRunner(self.cache, self.library, self.history, breaker, failures, folder)
+
+    def run(self, task, *_, **__):
+        """As the worker."""
+        self.tasks.append((task["backend"], "timing" if "handle" in task else "build"))
+        (self.folder / "job" / "artifact").mkdir(parents=True, exist_ok=True)
+        if failure := self.fails.get(task["request"]["region"]):
+            return Answer(self.folder / "job", failure[1], kind=failure[0], cause="it went wrong")
+        if "handle" in task:
+            return Answer(self.folder / "job", "timing", {"eager_s": self.speedups[task["backend"]], "compiled_s": 1})
+        record = self.records.get(task["backend"], {"recipe": "only", "handle": {}})
+        return Answer(self.folder / "job", "trial", {"guards": GUARDS, **record})
+
+    def close(self):
+        pass
+
+    def work(self, until=lambda: False):
+        while not until() and (request := self.queue.start_next()):
+            self.queue.finish(request, self._runner.run(request, lambda: False))
+
+    def planner(self, cls=nn.SiLU, size=4, **widgets):
+        """That of a new run."""
+        planner = Planner(NodeOptions(**{"backend": "inductor", **widgets}), self.settings, self._records, self.queue)
+        call = Call(cls, (torch.ones(1, size, 8),), {})
+        return planner.for_call(cls, "1 of 1", Block(cls(), call.dtype, call.device), call)
+
+    def plan(self, *block, **widgets):
+        planner = self.planner(*block, **widgets)
+        for _ in range(3):
+            if not isinstance(plan := planner.plan(), Wait):
+                return plan
+            self.work(until=plan.request.ended.is_set)
+        raise AssertionError("the sampler waits again and again")
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    bench = Bench(tmp_path)
+    monkeypatch.setattr(backends, "backend", fake_backend)
+    monkeypatch.setattr(runner, "WorkerProcess", lambda *_, **__: bench)
+    yield bench
+    bench.library.close()
+
+
+def test_a_background_run_is_eager_until_its_build_is_done(bench):
+    assert bench.plan() == bench.plan() == Eager("it is being built in the background")
+    bench.work()
+    assert isinstance(bench.plan(), Compiled)
+    assert bench.tasks == [("inductor", "build")]
+
+
+def test_auto_waits_for_one_build_and_its_timing_and_later_takes_the_fastest(bench):
+    bench.speedups["iree"] = 3.0
+    assert bench.plan(backend="auto", **WAIT).artifact.backend == "inductor"
+    assert bench.tasks == [("inductor", "build"), ("inductor", "timing")]
+    bench.work()
+    assert bench.plan(backend="auto").artifact.backend == "iree"
+    assert len(bench.tasks) == 4
+
+
+def test_auto_keeps_eager_when_it_is_faster(bench):
+    bench.speedups["inductor"] = 0.9
+    assert bench.plan(backend="auto", **WAIT).reason == "inductor was not faster than eager"
+
+
+def test_a_cancelled_build_is_asked_for_again_by_the_next_run_only(bench):
+    planner = bench.planner(**WAIT)
+    bench.queue.cancel(planner.plan().request.job.id)
+    assert planner.plan() == Eager("its build was cancelled")
+    assert bench.queue.open_requests() == []
+    assert isinstance(bench.plan(**WAIT), Compiled)
+
+
+def test_a_declined_block_descends_and_stays_so_after_a_retry(bench):
+    bench.records["inductor"] = {"declined": "it keeps state between calls"}
+    assert bench.plan(**WAIT) == Descend("it keeps state between calls")
+    assert bench.retry.forget_all() == 0
+    assert isinstance(bench.plan(**WAIT), Descend)
+    assert len(bench.tasks) == 1
+
+
+def test_a_backend_that_cannot_call_python_does_not_cost_the_other_its_block(bench):
+    bench.records["iree"] = {"declined": "this backend cannot call it", "calls_back": True}
+    assert isinstance(bench.plan(backend="iree", **WAIT), Descend)
+    assert bench.plan(backend="auto", **WAIT).artifact.backend == "inductor"
+
+
+def test_a_trace_that_failed_is_this_machines_affair_and_a_retry_forgets_it(bench):
+    bench.fails["SiLU"] = "compiler", "export"
+    assert isinstance(bench.plan(**WAIT), Descend)
+    assert (bench.cache.all_keys(), bench.cache.own.notes("failed", local=False)) == ([], {})
+    bench.fails.clear()
+    assert bench.plan(**WAIT).failure is not None
+    assert bench.retry.forget_all() == 1
+    assert isinstance(bench.plan(**WAIT), Compiled)
+
+
+def test_one_class_cannot_switch_off_others(bench):
+    bench.fails["SiLU"] = "crash", "compile"
+    for size in range(2, 8):
+        assert bench.plan(nn.SiLU, size, **WAIT).failure.kind == "crash"
+    assert isinstance(bench.plan(nn.GELU, **WAIT), Compiled)
+
+
+def test_three_classes_that_time_out_stop_the_rest_which_say_why(bench, caplog):
+    classes = nn.SiLU, nn.GELU, nn.ReLU, nn.Tanh
+    for cls in classes:
+        bench.fails[cls.__name__] = "timeout", "compile"
+        bench.plan(cls)
+    bench.work()
+    assert [job.state for job in bench.jobs.all()] == ["failed"] * 3 + ["dropped"]
+    assert "SiLU, GELU, ReLU" in bench.jobs.all()[-1].reason
+    assert "builds nothing more" in caplog.text
+    assert "no other block is tried" in bench.plan(nn.Tanh).reason
+
+
+@pytest.mark.parametrize("failure", [("unavailable", "start"), ("disk", "compile"), ("crash", "compile")], ids=str)
+def test_a_retry_counts_and_clears_what_is_listed(bench, failure):
+    bench.fails["SiLU"] = failure
+    for backend in ("inductor", "iree"):
+        bench.plan(backend=backend, **WAIT)
+    assert [job.state for job in bench.jobs.all()] == ["failed"] * 2
+    assert bench.retry.forget_all() == 2
+    assert (bench.jobs.all(), bench.retry.forget_all()) == ([], 0)
+    bench.fails.clear()
+    assert isinstance(bench.plan(**WAIT), Compiled)
+
+
+def test_a_retry_from_the_command_line_clears_the_list_too(bench):
+    bench.fails["SiLU"] = "disk", "compile"
+    bench.plan(**WAIT)
+    History(bench.cache).announce_retry("now")
+    bench.retry.follow_command_line()
+    assert bench.jobs.all() == []
+
+
+def test_cache_only_asks_for_nothing(bench):
+    bench.settings.mode = "cache-only"
+    assert "cache-only" in bench.plan(**WAIT).reason
+    assert (bench.jobs.all(), bench.library.misses) == ([], {"SiLU 1×4×8"})
+
+
+@pytest.mark.parametrize("why", ["unused", "evicted"])
+def test_a_loaded_artifact_is_let_go(bench, why):
+    artifact = weakref.ref(bench.plan(**WAIT).artifact)
+    bench.library.drop_unused()
+    assert artifact().program is not None
+    if why == "unused":
+        bench.clock.now += 2 * 3600
+    else:
+        bench.cache.own.clear()
+    bench.library.drop_unused()
+    gc.collect()
+    assert artifact() is None

@@ -1,0 +1,280 @@
+"""The queue, driven by hand: `start_next` and `finish` stand for the worker."""
+
+import threading
+
+import pytest
+from hypothesis import seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from comfyui_kiln.runtime.builds.jobs import JobList
+from comfyui_kiln.runtime.builds.queue import BuildQueue
+from comfyui_kiln.runtime.builds.request import JobResult, Priority, State
+from comfyui_kiln.runtime.builds.thread import BuildThread
+from comfyui_kiln.runtime.failure import Failure
+from runtime.fakes import TURN_AFTER_S, Clock, Server, build, entry
+
+Kind = JobResult.Kind
+FAILURE = Failure("timeout", "inductor", "Other", "compile", "it took too long")
+ENDED = (State.DONE, State.FAILED, State.CANCELLED)
+
+
+class Bench:
+    def __init__(self):
+        self.jobs, self.server, self.clock = JobList(), Server(), Clock()
+        self.queue = BuildQueue(self.jobs, self.server, TURN_AFTER_S, self.clock)
+
+    def succeed(self, request):
+        built = None if request.to_time else entry(request.name)
+        self.queue.finish(request, JobResult(Kind.DONE, built=built))
+
+    def states(self):
+        return [(job.recipe, job.state) for job in self.jobs.all()]
+
+
+@pytest.fixture
+def bench():
+    return Bench()
+
+
+def test_a_queued_build_that_is_cancelled_ends_at_once_and_can_be_asked_anew(bench):
+    queue = bench.queue
+    running, waiting = queue.submit(build("A")), queue.submit(build("B"))
+    assert queue.start_next() is running
+    assert queue.cancel(waiting.job.id)
+    assert (waiting.state, waiting.job.state, waiting.ended.is_set()) == (State.CANCELLED, "cancelled", True)
+    assert not queue.cancel(waiting.job.id)
+    assert queue.submit(again := build("B")) is again
+
+
+def test_a_running_build_that_is_cancelled_is_listed_until_its_worker_is_gone(bench):
+    queue = bench.queue
+    first = queue.submit(build())
+    queue.start_next().job.state = "running"
+    assert queue.cancel(first.job.id) and queue.must_stop(first)
+    assert queue.submit(again := build()) is again
+    assert first.job.state == "running"
+    queue.finish(first, JobResult(Kind.INTERRUPTED))
+    assert (first.state, first.job.state) == (State.CANCELLED, "cancelled")
+    assert queue.start_next() is again
+
+
+def test_a_waited_build_displaces_a_background_one_which_then_starts_again(bench):
+    queue = bench.queue
+    background = queue.submit(build("A"))
+    queue.start_next()
+    waited = queue.submit(build("B", priority=Priority.WAITED))
+    assert queue.must_stop(background)
+    queue.finish(background, JobResult(Kind.INTERRUPTED))
+    assert queue.start_next() is waited
+    bench.succeed(waited)
+    assert queue.start_next() is background
+
+
+def test_an_artifact_is_timed_once_though_the_build_and_a_later_run_both_ask(bench):
+    queue, bench.server.idle = bench.queue, False
+    request = queue.submit(build(wants_timing=True))
+    bench.succeed(queue.start_next())
+    queue.submit(request.timing_of(entry(request.name)))
+    assert bench.states() == [("fast", "done"), ("timing", "queued")]
+
+
+def test_a_timing_turn_waits_for_the_running_build_and_goes_before_the_next(bench):
+    queue, bench.server.idle = bench.queue, False
+    timing = queue.submit(build().timing_of(entry("A")))
+    running, later = queue.submit(build("B")), queue.submit(build("C"))
+    assert queue.start_next() is running
+    bench.clock.now += TURN_AFTER_S
+    assert queue.take_turn() == []
+    assert not queue.must_stop(running)
+    bench.succeed(running)
+    assert queue.start_next() is None
+
+    assert queue.take_turn() == [timing]
+    queue.promote(timing)
+    bench.succeed(queue.start_next())
+    assert queue.start_next() is later
+
+
+def test_no_build_is_thrown_away_for_a_timing_that_a_sampler_waits_for(bench):
+    running = bench.queue.submit(build("B"))
+    bench.queue.start_next()
+    bench.queue.promote(bench.queue.submit(build().timing_of(entry("A"))))
+    assert not bench.queue.must_stop(running)
+
+
+def test_a_dropped_build_says_why(bench):
+    request = bench.queue.submit(build())
+    bench.queue.finish(bench.queue.start_next(), JobResult(Kind.DROPPED, FAILURE))
+    assert (request.state, request.job.state) == (State.FAILED, "dropped")
+    assert "Other" in request.job.reason and FAILURE.cause in request.job.reason
+
+
+def test_a_build_that_another_server_has_lets_others_pass(bench):
+    queue = bench.queue
+    blocked, other = queue.submit(build("A", priority=Priority.WAITED)), queue.submit(build("B"))
+    queue.finish(queue.start_next(), JobResult(Kind.BLOCKED))
+    assert queue.start_next() is other
+    assert not queue.must_stop(other)
+    bench.succeed(other)
+    bench.clock.now += 1
+    assert queue.start_next() is blocked
+
+
+class Runner:
+    def __init__(self):
+        self.workers = 0
+
+    def run(self, request, must_stop):
+        self.workers = 1
+        return JobResult(Kind.DONE)
+
+    def book_error(self, request, error):
+        request.attempts = []
+        return JobResult(Kind.FAILED, FAILURE)
+
+    def stop_worker(self):
+        self.workers = 0
+
+
+@pytest.mark.parametrize(
+    "places",
+    [
+        "runner.run",
+        "runner.run runner.book_error",
+        "runner.stop_worker",
+        "server.is_idle",
+        "server.show_on_node",
+        "queue.finish",
+    ],
+)
+def test_the_queue_survives_an_exception_anywhere(bench, monkeypatch, places):
+    bench.runner = Runner()
+    thread, raised = BuildThread(bench.queue, bench.runner), threading.Event()
+
+    def stumble(*_):
+        raised.set()
+        raise RuntimeError("stumbled")
+
+    with monkeypatch.context() as patch:
+        for owner, name in (place.split(".") for place in places.split()):
+            patch.setattr(getattr(bench, owner), name, stumble)
+        assert bench.queue.submit(build("A")).ended.wait(30)
+        assert raised.wait(30)
+    request = build("B")
+    # The thread may still be clearing up after the exception, and then cancels this one too.
+    while bench.queue.submit(request).ended.wait(30) and request.state is State.CANCELLED:
+        request = build("B")
+    assert request.state is State.DONE
+    thread.close()
+    assert not any(job.is_open for job in bench.jobs.all())
+
+
+def test_the_doctor_has_the_only_worker(bench):
+    runner = Runner()
+    thread = BuildThread(bench.queue, runner)
+    with bench.queue.holding_worker():
+        bench.queue.wait(bench.queue.submit(build("A")))
+        assert runner.workers == 1
+        with thread.standing_still():
+            request = bench.queue.submit(build("B", priority=Priority.WAITED))
+            assert not request.ended.wait(0.3)
+            assert runner.workers == 0
+        assert request.ended.wait(30)
+    thread.close()
+    assert runner.workers == 0
+
+
+@seed(13)
+class Scheduling(RuleBasedStateMachine):
+    """In any order of submits, cancels, failures and prompts, every request ends and no sampler waits for ever."""
+
+    def __init__(self):
+        super().__init__()
+        self.bench, self.requests, self.hold = Bench(), set(), None
+        self.queue = self.bench.queue
+
+    @rule(
+        name=st.sampled_from("ABC"),
+        device=st.sampled_from(["cpu", "cuda:0"]),
+        priority=st.sampled_from(Priority),
+        wants_timing=st.booleans(),
+    )
+    def submit(self, name, device, priority, wants_timing):
+        placed = self.queue.submit(build(name, device=device, priority=priority, wants_timing=wants_timing))
+        assert placed.state not in (*ENDED, State.CANCELLING)
+
+    @precondition(lambda self: self.bench.jobs.all())
+    @rule(data=st.data())
+    def cancel(self, data):
+        job = data.draw(st.sampled_from(self.bench.jobs.all()))
+        was_open, is_running = job.is_open, self.queue.running is not None and self.queue.running.job is job
+        assert self.queue.cancel(job.id) == was_open
+        assert is_running or not job.is_open
+
+    @rule(idle=st.booleans(), has_room=st.booleans(), seconds=st.sampled_from([0, 1, TURN_AFTER_S]))
+    def change_the_server(self, idle, has_room, seconds):
+        self.bench.server.idle, self.bench.server.free_bytes = idle, has_room << 40
+        self.bench.clock.now += seconds
+
+    @rule()
+    def start_a_sampler(self):
+        self.bench.server.idle = False
+        for request in self.queue.take_turn():
+            self.queue.promote(request)
+
+    @rule()
+    def hold_or_let_go(self):
+        hold, self.hold = self.hold, None if self.hold else self.queue.holding_worker()
+        hold.__exit__(None, None, None) if hold else self.hold.__enter__()
+
+    @precondition(lambda self: self.queue.running is None)
+    @rule()
+    def start_a_job(self):
+        self.queue.start_next()
+
+    @precondition(lambda self: self.queue.running is not None)
+    @rule(kind=st.sampled_from(Kind))
+    def end_a_job(self, kind):
+        request = self.queue.running
+        if kind is Kind.DONE:
+            return self.bench.succeed(request)
+        if kind is Kind.FAILED:
+            request.attempts = request.attempts[1:]
+        return self.queue.finish(request, JobResult(kind, FAILURE if kind in (Kind.FAILED, Kind.DROPPED) else None))
+
+    @rule()
+    def a_waiting_sampler_is_served_though_nothing_else_changes(self):
+        self.work_off(lambda request: request.is_waited)
+
+    @invariant()
+    def what_is_listed_as_open_is_what_has_not_ended(self):
+        self.requests |= set(self.queue.open_requests())
+        unended = [request for request in self.requests if request.state not in ENDED]
+        assert all(request.ended.is_set() == (request.state in ENDED) for request in self.requests)
+        assert {job.id for job in self.bench.jobs.all() if job.is_open} == {request.job.id for request in unended}
+        at_work = [request for request in unended if request.state in (State.RUNNING, State.CANCELLING)]
+        assert at_work == [self.queue.running] * (self.queue.running is not None)
+
+    def teardown(self):
+        """Everything ends even on a server that is never idle and has no VRAM to spare."""
+        if self.hold:
+            self.hold_or_let_go()
+        self.change_the_server(False, False, TURN_AFTER_S)
+        self.work_off(lambda request: True, between_jobs=self.start_a_sampler)
+        assert not any(job.is_open for job in self.bench.jobs.all())
+
+    def work_off(self, is_meant, between_jobs=lambda: None):
+        for _ in range(30):
+            self.requests |= set(self.queue.open_requests())
+            if not any(is_meant(request) and not request.ended.is_set() for request in self.requests):
+                return
+            self.bench.clock.now += TURN_AFTER_S
+            between_jobs()
+            if request := self.queue.running or self.queue.start_next():
+                self.end_a_job(Kind.INTERRUPTED if self.queue.must_stop(request) else Kind.DONE)
+        raise AssertionError("a request never ends")
+
+
+TestScheduling = Scheduling.TestCase
+TestScheduling.settings = settings(max_examples=200, stateful_step_count=30, deadline=None, database=None)
