@@ -8,6 +8,12 @@ from torch._inductor import config
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime.triton_heuristics import GridExpr
 
+_SPECIAL_LAUNCHES = {
+    "global_scratch_size": "scratch memory",
+    "tensordesc_arg_names": "tensor descriptors",
+    "launch_pdl": "a programmatic dependent launch",
+}
+
 
 def compile_triton(name: str, source: str, folder: Path) -> tuple[dict[str, Any], str]:
     """Writes the binary. Returns its entry in the handle, and the source of a function `name` that launches it."""
@@ -16,9 +22,17 @@ def compile_triton(name: str, source: str, folder: Path) -> tuple[dict[str, Any]
     chosen = autotuner.launchers[0].config if autotuner.launchers else autotuner.configs[0]
     with config.patch(use_static_cuda_launcher=True, strict_static_cuda_launcher=True):
         compiled = autotuner._precompile_config(chosen)
+    _refuse_special_launch(name, compiled.kernel)
     file = f"{name}.{'hsaco' if torch.version.hip else 'cubin'}"
     (folder / file).write_bytes(compiled.kernel.cubin_raw)
     return {"name": name, "file": file, "shared_bytes": compiled.kernel.shared}, _launcher(name, compiled)
+
+
+def _refuse_special_launch(name: str, kernel: Any) -> None:
+    """Older static launchers refuse these kernels. Newer ones serve them in Python, which the wrapper does not run."""
+    for attribute, need in _SPECIAL_LAUNCHES.items():
+        if getattr(kernel, attribute, None):
+            raise NotImplementedError(f"Inductor's kernel {name} needs {need}, which Kiln does not provide")
 
 
 def _launcher(name: str, compiled: Any) -> str:

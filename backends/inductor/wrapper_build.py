@@ -76,7 +76,10 @@ def _lower(graph: torch.fx.GraphModule, folder: Path) -> WrapperSource:
         raise ValueError("the graph writes to one of its inputs")
     if lowering.constants:
         torch.save(dict(lowering.constants), folder / CONSTANTS_FILE)
-    return split_module(generated, {*wrapper_globals(), *lowering.constants})
+    # torch 2.16 writes Triton kernels into the module as code, with helpers renamed, and keeps the originals here.
+    defined = getattr(lowering.wrapper_code, "kernel_sources", {})
+    gpu_kernels = {name: source for name, (_, source) in defined.items()}
+    return split_module(generated, {*wrapper_globals(), *lowering.constants}, gpu_kernels)
 
 
 def _copy_library(built: Path, folder: Path, stem: str) -> str:

@@ -4,7 +4,7 @@ import ast
 import builtins
 import re
 import symtable
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from .cpu.calls import NAMESPACE
@@ -25,10 +25,13 @@ class WrapperSource:
     """The source of each GPU kernel, by name."""
 
 
-def split_module(generated: str, provided_names: Collection[str]) -> WrapperSource:
-    """Raises if `call` needs a global that is neither a kernel nor among `provided_names`."""
+def split_module(generated: str, provided_names: Collection[str], gpu_kernels: Mapping[str, str]) -> WrapperSource:
+    """`gpu_kernels` has the sources of the kernels that the module defines as functions, and does not quote.
+
+    Raises if `call` needs a global that is neither a kernel nor among `provided_names`.
+    """
     module = ast.parse(generated)
-    kernels, triton = {}, {}
+    kernels, triton = {}, dict(gpu_kernels)
     for statement in module.body:
         match statement:
             case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(_, "cpp_pybinding"), [types, code])):
