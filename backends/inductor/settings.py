@@ -9,6 +9,8 @@ _COMMON = {
     "fx_graph_cache": False,  # Kiln's store is the cache
     "deterministic": True,  # no choice that changes bits is left to a timing
     "fallback_random": True,
+    # It rounds a biased product to 16 bits within a fused kernel, and Triton 3.9's ptxas crashes on that for sm_86.
+    "emulate_precision_casts_on_saved_tensors": False,
     "cpp.dynamic_threads": True,
     "triton.descriptive_names": False,  # Triton shortens a long name in its cache, where Inductor then misses it
     "aot_inductor.enable_line_tables": False,
