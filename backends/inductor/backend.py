@@ -21,10 +21,12 @@ _GPU_TUNING = (
     "triton.autotune_at_compile_time=true",  # otherwise Inductor would wait for the first call, in the server
     "coordinate_descent_tuning=true",
 )
+# An older torch has no `deterministic`. It would time reductions too, and the winner would decide the result's bits.
+_TUNING = _GPU_TUNING if torch.__version__ >= "2.10" else ()
 
 _RECIPES = {
     "cpu": (Recipe("wrapper", tuple(f"rewrite.{name}=true" for name in REWRITES)), Recipe("aoti")),
-    "cuda": (Recipe("wrapper", tuning=_GPU_TUNING, replayable=True), Recipe("aoti", tuning=_GPU_TUNING)),
+    "cuda": (Recipe("wrapper", tuning=_TUNING, replayable=True), Recipe("aoti", tuning=_TUNING)),
 }
 
 
