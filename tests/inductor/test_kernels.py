@@ -20,6 +20,9 @@ from comfyui_kiln.backends.inductor.settings import inductor_settings
 from comfyui_kiln.backends.int8 import as_aten
 from inductor.programs import error, weight
 
+if not this_processor().is_x86:
+    pytest.skip("the kernels need AVX2 or AVX-512", allow_module_level=True)
+
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 6e-3, torch.float16: 8e-4}
 every_compute_type = pytest.mark.parametrize("dtype", COMPUTE_TYPES, ids=str)
 
@@ -47,14 +50,13 @@ def kernels_for(instructions):
 
 def pytest_generate_tests(metafunc):
     """VNNI changes only the int8 kernel, so the other tests need not run with it in AVX2."""
-    names = [name for name in INSTRUCTIONS if name != "avx2_vnni" or "int8" in metafunc.function.__name__]
+    names = [name for name in INSTRUCTIONS if NEEDED_FEATURES.get(name, set()) <= set(cpu_features())]
+    names = [name for name in names if name != "avx2_vnni" or "int8" in metafunc.function.__name__]
     metafunc.parametrize("kernels", names, indirect=True)
 
 
 @pytest.fixture
 def kernels(request):
-    if not this_processor().is_x86 or not NEEDED_FEATURES.get(request.param, set()) <= set(cpu_features()):
-        pytest.skip("this processor lacks the instructions")
     return kernels_for(request.param)
 
 
