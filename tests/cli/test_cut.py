@@ -1,9 +1,12 @@
 import itertools
 
+import pytest
 import torch
 
 from comfyui_kiln.worker.cut import cut_out, operations
 from comfyui_kiln.worker.trace import Function
+
+pytestmark = pytest.mark.torch_internals
 
 
 def block(x, weight):

@@ -1,26 +1,33 @@
 """The CUDA `wrapper` recipe without a GPU: real lowering and cubins for a pretended card, and recorded launches."""
 
-import contextlib
+import json
+import os
 import re
 import subprocess
+import sys
 import types
 from pathlib import Path
 
 import pytest
 import torch
 from torch._dynamo.device_interface import CudaInterface
-from torch._inductor import cpp_builder
+from torch._inductor import config, cpp_builder
 from torch._inductor.runtime import triton_helpers
+from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._inductor.select_algorithm import AlgorithmSelectorCache
 from torch._subclasses import FakeTensorMode
 
 from comfyui_kiln.worker.stand_ins import StandIns
 from inductor.programs import BACKEND, BLOCK_DYNAMIC, CPU, block, block_inputs, build, export, shape_env
+from inductor.real_launcher import STREAM, run_on_host_memory
 from support.blocks import with_weights_as_inputs
 
 triton = pytest.importorskip("triton")
-pytestmark = pytest.mark.skipif(torch.version.cuda is None, reason="this torch has no CUDA support")
+pytestmark = [
+    pytest.mark.torch_internals,
+    pytest.mark.skipif(torch.version.cuda is None, reason="this torch has no CUDA support"),
+]
 
 CUDA = torch.device("cuda", 0)
 CARD = types.SimpleNamespace(
@@ -33,6 +40,7 @@ CARD = types.SimpleNamespace(
     max_threads_per_block=1024,
     warp_size=32,
 )
+CAN_TUNE = "deterministic" in config.get_config_copy()
 PARAMETER_BYTES = {"O": 8, "l": 8, "i": 4}
 
 
@@ -40,7 +48,7 @@ class Launcher:
     """Stands in for torch's static launcher, and checks each launch against the parameters that its cubin declares."""
 
     def __init__(self):
-        self.blocks = {}
+        self.blocks, self.kinds, self.launches = {}, {}, []
 
     def _load_kernel(self, file, name, shared_bytes, device):
         dump = subprocess.run([triton.knobs.nvidia.cuobjdump.path, "-elf", file], capture_output=True, text=True).stdout
@@ -54,8 +62,10 @@ class Launcher:
         assert [PARAMETER_BYTES[kind] for kind in kinds] == parameter_bytes
         for kind, argument in zip(kinds, arguments, strict=True):
             assert isinstance(argument, torch.Tensor | None if kind == "O" else int)
-        assert stream == "current stream"
-        self.blocks[name] = x * y * z
+        assert stream == STREAM
+        self.blocks[name], self.kinds[name] = x * y * z, kinds
+        values = [value if isinstance(value, int) else value is not None for value in arguments]
+        self.launches.append([name, x * y * z, warps * CARD.warp_size, stream, values])
 
 
 @pytest.fixture
@@ -72,19 +82,8 @@ def launcher(monkeypatch):
     monkeypatch.setattr("torch.utils._triton.triton_hash_with_backend", lambda: "PRETENDED")
     monkeypatch.setattr(torch._C, "_StaticCudaLauncher", launcher := Launcher())
     monkeypatch.setattr(triton_helpers, "set_driver_to_gpu", lambda: None)
-    return launcher
-
-
-def run_on_host_memory(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    monkeypatch.setattr(torch.cuda, "_DeviceGuard", contextlib.nullcontext)
-    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: "current stream")
-    monkeypatch.setattr(
-        torch._C._dynamo.guards,
-        "_empty_strided_cuda",
-        lambda size, stride, dtype: torch.empty_strided(size, stride, dtype=dtype).zero_(),
-    )
+    yield launcher
+    DeviceProperties.create.cache_clear()
 
 
 def test_kernels_become_cubins_that_the_wrapper_launches(launcher, tmp_path, monkeypatch, comfyui):
@@ -110,9 +109,42 @@ def test_kernels_become_cubins_that_the_wrapper_launches(launcher, tmp_path, mon
     assert sum(launcher.blocks.values()) > sum(small.values()) > 0
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("use_linear", [False, True], ids=["SD 1.5", "SD 2.1"])
-@pytest.mark.parametrize("varying", [(), (0, 2, 3)], ids=["static", "dynamic"])
+@pytest.mark.skipif(sys.platform != "linux", reason="the driver's stand-in is a Linux library")
+def test_torchs_own_launcher_hands_the_driver_what_each_cubin_declares(launcher, tmp_path, monkeypatch):
+    """`Launcher` knows the cubins, and only pretends torch's calling convention. This holds the two together."""
+    real = [torch.randn(300, 70), torch.randn(70)]
+    with FakeTensorMode():
+        inputs = [torch.empty(tensor.shape, device=CUDA) for tensor in real]
+    program = export(lambda x, y: [(x + y).sin(), x.cumsum(1), x.amax(0)], inputs, [(0,), ()])
+    handle = build(program, inputs, "wrapper", tmp_path)
+    run_on_host_memory(monkeypatch)
+    BACKEND.load(tmp_path, handle, CUDA)(list(real))
+
+    here, driver = Path(__file__).parent, tmp_path / "libcuda.so.1"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", f"-Wl,-soname,{driver.name}", "-o", driver, here / "driver.c"], check=True
+    )
+    torch.save((str(tmp_path), handle, real, launcher.kinds), tmp_path / "case.pt")
+    command = [sys.executable, here / "real_launcher.py", driver, tmp_path / "case.pt"]
+    search_path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")]))
+    ran = subprocess.run(command, env={**os.environ, "LD_LIBRARY_PATH": search_path}, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    assert len(launcher.launches) >= 2
+    assert json.loads(ran.stdout) == launcher.launches
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="an older static launcher refuses such kernels itself")
+def test_a_kernel_that_needs_more_than_a_plain_launch_is_refused(launcher, tmp_path, monkeypatch):
+    monkeypatch.setattr(CARD, "major", 9)
+    monkeypatch.setattr(CARD, "minor", 0)
+    with FakeTensorMode():
+        inputs = [torch.empty(4096, device=CUDA)]
+    with pytest.raises(NotImplementedError, match="programmatic dependent launch"):
+        build(export(lambda x: [x.cos()], inputs), inputs, "wrapper", tmp_path, ["triton.enable_pdl=true"])
+
+
+@pytest.mark.parametrize("use_linear", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["SD 1.5", "SD 2.1"])
+@pytest.mark.parametrize("varying", [(), pytest.param((0, 2, 3), marks=pytest.mark.slow)], ids=["static", "dynamic"])
 def test_a_whole_transformer_of_a_unet_builds(launcher, tmp_path, comfyui, use_linear, varying):
     from comfy.ldm.modules.attention import SpatialTransformer
     from comfy.ops import disable_weight_init
@@ -128,6 +160,7 @@ def test_a_whole_transformer_of_a_unet_builds(launcher, tmp_path, comfyui, use_l
     assert Path(tmp_path, "wrapper.py").read_text().count("kiln_attention(") == 2
 
 
+@pytest.mark.skipif(not CAN_TUNE, reason="this torch cannot leave reductions untimed")
 def test_high_effort_ships_the_pointwise_kernel_that_was_timed_fastest(launcher, tmp_path, monkeypatch):
     """The timings are pretended too."""
     fastest, timed = 256, set()
@@ -158,7 +191,7 @@ def test_high_effort_ships_the_pointwise_kernel_that_was_timed_fastest(launcher,
 
 
 def test_only_a_gpu_has_tuning_flags():
-    assert all(recipe.tuning for recipe in BACKEND.recipes(CUDA))
+    assert {bool(recipe.tuning) for recipe in BACKEND.recipes(CUDA)} == {CAN_TUNE}
     assert not any(recipe.tuning for recipe in BACKEND.recipes(CPU))
 
 

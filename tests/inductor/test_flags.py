@@ -5,6 +5,8 @@ from torch._inductor import config
 from comfyui_kiln.backends.inductor.flags import Flags, parse_flags
 from inductor.programs import build, export
 
+pytestmark = pytest.mark.torch_internals
+
 
 def parse(*flags):
     return parse_flags(flags, config.get_config_copy())

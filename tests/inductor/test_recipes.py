@@ -20,6 +20,8 @@ from comfyui_kiln.worker.precision import lower_precision
 from inductor.programs import BACKEND, BLOCK_DYNAMIC, CPU, block, block_inputs, build, error, export, weight
 from support.pack import PACK_ROOT
 
+pytestmark = pytest.mark.torch_internals
+
 
 class Artifact(NamedTuple):
     folder: Path

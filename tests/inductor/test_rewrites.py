@@ -14,6 +14,8 @@ from comfyui_kiln.backends.inductor.processor import Processor
 from comfyui_kiln.worker.precision import lower_precision
 from inductor.programs import block, block_inputs, error, export, weight
 
+pytestmark = pytest.mark.torch_internals
+
 ZEN = Processor("AVX512", is_amd=True, has_bf16=True, has_vnni=True, has_amx=False)
 SKYLAKE = Processor("AVX512", is_amd=False, has_bf16=False, has_vnni=False, has_amx=False)
 SAPPHIRE_RAPIDS = dataclasses.replace(SKYLAKE, has_bf16=True, has_vnni=True, has_amx=True)

@@ -14,6 +14,7 @@ FAMILIES = ["sd15", "sdxl", "flux"]
 STATIC = {"shapes": "static"}
 
 
+@pytest.mark.torch_internals
 def test_a_cold_cache_is_built_in_a_child(cold):
     cache, twins, state = cold
     twins.assert_right_and_compiled()

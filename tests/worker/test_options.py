@@ -8,6 +8,8 @@ from comfyui_kiln.contract.values import decode
 from comfyui_kiln.worker.options import Reads
 from comfyui_kiln.worker.trace import Function
 
+pytestmark = pytest.mark.torch_internals
+
 DESCRIBED = {"block_index": ("int", 9), "patches": {}, "patches_replace": {}}
 
 

@@ -7,6 +7,8 @@ from comfyui_kiln.contract.sizes import sizes_fit
 from comfyui_kiln.worker.size_guards import size_guards
 from comfyui_kiln.worker.trace import Function
 
+pytestmark = pytest.mark.torch_internals
+
 SHAPES = [[2, 12, 8], [2, 5, 8], [2, 17]]
 
 
