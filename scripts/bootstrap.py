@@ -12,13 +12,25 @@ import venv
 from collections.abc import Sequence
 from pathlib import Path
 
-from locations import PACK_ROOT, PINNED_COMFYUI, VENV, comfyui_path
+from locations import PACK_ROOT, PINNED_COMFYUI, VENV, comfyui_path, venv_for_torch
 from pinned_comfyui import fetch_comfyui
 
 TORCH = ["torch==2.14.1", "torchvision==0.29.1"]
 # No torchaudio release declares this torch, and ComfyUI only needs the import to succeed.
 TORCHAUDIO = "torchaudio==2.11.1"
-TOOLS = ["pytest==9.2.0", "pytest-xdist==3.9.0", "ruff==0.17.8", "mypy==2.5.0", "types-psutil", "playwright==1.66.1"]
+# Before this torch, torchaudio imports only beside the torch of its own number.
+TORCHAUDIO_FITS_FROM = (2, 11)
+NEWEST = "newest"
+TOOLS = [
+    "pytest==9.2.0",
+    "pytest-xdist==3.9.0",
+    "hypothesis==6.178.0",
+    "ruff==0.17.8",
+    "mypy==2.5.0",
+    "types-psutil",
+    "import-linter==2.18",
+    "playwright==1.66.1",
+]
 COMPILERS = ["iree-base-compiler==3.14.0", "iree-base-runtime==3.14.0"]
 # ComfyUI 0.3.75 imports it without listing it.
 UNDECLARED = ["requests"]
@@ -28,15 +40,16 @@ BROWSER_ONLY = {"comfyui-workflow-templates", "comfyui-embedded-docs"}
 READY_MARKER = "KILN_ENVIRONMENT_READY"
 
 
-def enter_environment(extras: Sequence[str] = ()) -> None:
+def enter_environment(extras: Sequence[str] = (), torch: str | None = None) -> None:
     """Set up what is missing and run the calling script again there. Returns only in that second run.
 
     `extras` are packages that only this script needs. They are installed without their dependencies.
+    `torch` is a release such as 2.8 or 2.8.0, or `newest`. It gets its own environment, even with KILN_PYTHON set.
     """
     if os.environ.pop(READY_MARKER, None):
         return
     try:
-        python = _prepare(extras)
+        python = _prepare(extras, torch)
     except (FileNotFoundError, subprocess.CalledProcessError) as error:
         raise SystemExit(f"Set-up failed: {error}") from error
     with subprocess.Popen([python, *sys.argv], env={**os.environ, READY_MARKER: "1"}) as script:
@@ -48,16 +61,21 @@ def enter_environment(extras: Sequence[str] = ()) -> None:
                 continue
 
 
-def _prepare(extras: Sequence[str]) -> str:
-    named = os.environ.get("KILN_PYTHON")
-    python = _find_interpreter(named) if named else _create_venv()
+def _prepare(extras: Sequence[str], torch: str | None) -> str:
+    named = None if torch else os.environ.get("KILN_PYTHON")
+    python = _find_interpreter(named) if named else _create_venv(venv_for_torch(torch) if torch else VENV)
     if not os.environ.get("COMFYUI_PATH") and not PINNED_COMFYUI.exists():
         fetch_comfyui(python, PINNED_COMFYUI)
     comfyui = comfyui_path()
-    if not named:
-        _install(python, comfyui)
-        if extras:
-            subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-deps", *extras], check=True)
+    if named:
+        return python
+    packages = [*TOOLS, *COMPILERS, *UNDECLARED, *_requirements(PACK_ROOT), *_requirements(comfyui)]
+    if torch:
+        _install_with_torch(python, torch, packages)
+    else:
+        _install_pinned(python, [*TORCH, *packages])
+    if extras:
+        subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-deps", *extras], check=True)
     return python
 
 
@@ -69,17 +87,16 @@ def _find_interpreter(name: str) -> str:
     return os.path.abspath(found)
 
 
-def _create_venv() -> str:
-    programs = VENV / ("Scripts" if os.name == "nt" else "bin")
+def _create_venv(folder: Path) -> str:
+    programs = folder / ("Scripts" if os.name == "nt" else "bin")
     # pip arrives last, so its absence also reveals an interrupted attempt.
     if shutil.which("pip", path=programs) is None:
-        print(f"Creating {VENV}", flush=True)
-        venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+        print(f"Creating {folder}", flush=True)
+        venv.create(folder, with_pip=True, symlinks=os.name != "nt")
     return str(programs / ("python.exe" if os.name == "nt" else "python"))
 
 
-def _install(python: str, comfyui: Path) -> None:
-    packages = [*TORCH, *TOOLS, *COMPILERS, *UNDECLARED, *_requirements(PACK_ROOT), *_requirements(comfyui)]
+def _install_pinned(python: str, packages: Sequence[str]) -> None:
     wanted = "\n".join([*packages, TORCHAUDIO])
     record = VENV / "installed.txt"
     if record.is_file() and record.read_text(encoding="utf-8") == wanted:
@@ -88,6 +105,22 @@ def _install(python: str, comfyui: Path) -> None:
     subprocess.run([python, "-m", "pip", "install", *packages], check=True)
     subprocess.run([python, "-m", "pip", "install", "--no-deps", TORCHAUDIO], check=True)
     record.write_text(wanted, encoding="utf-8")
+
+
+def _install_with_torch(python: str, version: str, packages: Sequence[str]) -> None:
+    """uv finds the torchvision that fits a torch without downloading each candidate, and is quick to change nothing."""
+    subprocess.run([python, "-m", "pip", "install", "--quiet", "uv"], check=True)
+    # Unlike pip, uv writes no bytecode unless it is asked, and each import of torch would take several times as long.
+    install = [python, "-m", "uv", "pip", "install", "--python", python, "--compile-bytecode"]
+    if version == NEWEST:
+        # Alone, so that no other package can hold it back unnoticed.
+        subprocess.run([*install, "--upgrade-package", "torch", "torch"], check=True)
+        ask = "import importlib.metadata as installed; print(installed.version('torch').partition('+')[0])"
+        version = subprocess.check_output([python, "-c", ask], text=True).strip()
+    subprocess.run([*install, f"torch=={version}.*", "torchvision", *packages], check=True)
+    major, minor = map(int, version.split(".")[:2])
+    torchaudio = TORCHAUDIO if (major, minor) >= TORCHAUDIO_FITS_FROM else f"torchaudio=={version}.*"
+    subprocess.run([*install, "--no-deps", torchaudio], check=True)
 
 
 def _requirements(project: Path) -> list[str]:

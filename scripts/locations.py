@@ -9,6 +9,10 @@ GENERATED = PACK_ROOT / ".cache"
 PINNED_COMFYUI = GENERATED / "comfyui-0.3.75"
 
 
+def venv_for_torch(version: str) -> Path:
+    return GENERATED / f"venv-torch-{version}"
+
+
 def comfyui_path() -> Path:
     """The install that COMFYUI_PATH names, or else the pinned copy."""
     named = os.environ.get("COMFYUI_PATH")

@@ -1,48 +1,77 @@
-"""Set up, then check style and types and run the tests: python scripts/test.py [pytest arguments]"""
+"""Set up, then check style, types and imports, and run the tests. Other arguments go to pytest."""
 
+import argparse
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from bootstrap import enter_environment
+from bootstrap import NEWEST, enter_environment
 from locations import GENERATED, PACK_ROOT
 
-
-def run_tool(*arguments: str, folder: Path = PACK_ROOT) -> bool:
-    print(f"\n$ {' '.join(arguments)}", flush=True)
-    return subprocess.run([sys.executable, "-m", *arguments], cwd=folder).returncode == 0
-
-
-def check_types() -> bool:
-    """Run mypy on a copy: it names a package after its folder, and the checkout's folder can have any name."""
-    with tempfile.TemporaryDirectory() as scratch:
-        package = Path(scratch, "comfyui_kiln")
-        package.mkdir()
-        for module in PACK_ROOT.glob("*.py"):
-            shutil.copy2(module, package)
-        for marker in PACK_ROOT.glob("*/__init__.py"):
-            if marker.parent.name != "tests":
-                shutil.copytree(marker.parent, package / marker.parent.name)
-        for programs in ("scripts", "benchmarks"):
-            shutil.copytree(PACK_ROOT / programs, Path(scratch, programs))
-        shutil.copy2(PACK_ROOT / "pyproject.toml", scratch)
-        cache = f"--cache-dir={GENERATED / 'mypy'}"
-        return run_tool("mypy", cache, package.name, "scripts", "benchmarks", folder=Path(scratch))
+PACKAGE = "comfyui_kiln"
+# import-linter has no `python -m` entry, and its program is not on PATH.
+LINT_IMPORTS = "from importlinter.cli import lint_imports_command; lint_imports_command()"
 
 
-def main() -> None:
-    enter_environment()
-    # Most of the time goes to starting servers and compilers, so two tests with a thread each beat one with two.
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
+def run_tool(tool: str, *arguments: str, folder: Path = PACK_ROOT) -> bool:
+    print(f"\n$ {' '.join([tool, *arguments])}", flush=True)
+    entry = ["-c", LINT_IMPORTS] if tool == "lint-imports" else ["-m", tool]
+    return subprocess.run([sys.executable, *entry, *arguments], cwd=folder).returncode == 0
+
+
+def copy_sources(scratch: Path) -> None:
+    """mypy and import-linter name a package after its folder, and the checkout's folder can have any name."""
+    package = scratch / PACKAGE
+    package.mkdir()
+    for module in PACK_ROOT.glob("*.py"):
+        shutil.copy2(module, package)
+    for marker in PACK_ROOT.glob("*/__init__.py"):
+        if marker.parent.name != "tests":
+            shutil.copytree(marker.parent, package / marker.parent.name)
+    for programs in ("scripts", "benchmarks"):
+        shutil.copytree(PACK_ROOT / programs, scratch / programs)
+    shutil.copy2(PACK_ROOT / "pyproject.toml", scratch)
+
+
+def check_sources() -> dict[str, bool]:
     passed = {
         "ruff check": run_tool("ruff", "check", "."),
         "ruff format": run_tool("ruff", "format", "--check", "."),
-        "mypy": check_types(),
-        "pytest": run_tool("pytest", "--numprocesses=2", "--dist=loadgroup", *sys.argv[1:]),
     }
+    with tempfile.TemporaryDirectory() as scratch:
+        copy_sources(copy := Path(scratch))
+        cache = f"--cache-dir={GENERATED / 'mypy'}"
+        passed["mypy"] = run_tool("mypy", cache, PACKAGE, "scripts", "benchmarks", folder=copy)
+        if "[tool.importlinter]" in (copy / "pyproject.toml").read_text(encoding="utf-8"):
+            passed["lint-imports"] = run_tool("lint-imports", "--no-cache", folder=copy)
+    return passed
+
+
+def torch_version(text: str) -> str:
+    if text != NEWEST and not re.fullmatch(r"\d+\.\d+(\.\d+)?", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a release such as 2.8 or 2.8.0, nor {NEWEST!r}")
+    return text
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument(
+        "--torch",
+        type=torch_version,
+        metavar="VERSION",
+        help=f"run only the tests, on this torch (2.8, 2.8.0 or {NEWEST}), in an environment of its own under .cache",
+    )
+    options, for_pytest = parser.parse_known_args()
+    enter_environment(torch=options.torch)
+    # Most of the time goes to starting servers and compilers, so two tests with a thread each beat one with two.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # The types are written for the pinned torch.
+    passed = {} if options.torch else check_sources()
+    passed["pytest"] = run_tool("pytest", "--numprocesses=2", "--dist=loadgroup", *for_pytest)
     if failed := [name for name, ok in passed.items() if not ok]:
         raise SystemExit(f"\nFailed: {', '.join(failed)}")
     print("\nAll checks passed.")

@@ -60,3 +60,24 @@ jobs:
           for /f "usebackq delims=" %%i in (`"%VSWHERE%" -latest -products * -property installationPath`) do set "STUDIO=%%i"
           call "%STUDIO%\VC\Auxiliary\Build\vcvars64.bat" || exit /b 1
           python scripts\test.py
+
+  # The jobs above use the pinned torch. Its private parts change with every release.
+  other-torch:
+    name: torch ${{ matrix.torch }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        torch: ["2.8", newest]
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+
+      - name: Test what touches torch's private parts
+        run: python scripts/test.py --torch ${{ matrix.torch }} -m torch_internals
