@@ -1,10 +1,18 @@
 """Calls into a shared library of C++ kernels. Plain C entry points need no Python headers and release the GIL."""
 
+import _ctypes
 import ctypes
+import sys
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
+
+if sys.platform == "win32":
+    _unload = _ctypes.FreeLibrary
+else:
+    _unload = _ctypes.dlclose
 
 Argument = torch.Tensor | int | float | None
 
@@ -22,6 +30,8 @@ class Library:
 
     def __init__(self, path: Path) -> None:
         self._library = ctypes.CDLL(str(path.resolve()))
+        # ctypes never unloads a library. Each entry point keeps this one alive.
+        weakref.finalize(self._library, _unload, self._library._handle).atexit = False
 
     def function(self, name: str) -> Callable[..., None]:
         entry = self._library[name]

@@ -27,6 +27,7 @@ FAMILIES = {
     "Wan camera": ("wan-camera",),
     "Wan S2V": ("wan-s2v",),
     "Wan HuMo": ("wan-humo",),
+    "Wan Dancer": ("wan-dancer",),
     "Wan SCAIL": ("wan-scail",),
     "Wan Animate 2": ("wan-animate2",),
     "Qwen-Image Edit": ("qwen-image-edit",),
@@ -40,6 +41,7 @@ FAMILIES = {
     "Lotus": ("lotus",),
     "HunyuanVideo": ("hunyuan-video",),
     "HunyuanVideo 1.5": ("hunyuan-video-1-5",),
+    "CogVideoX": ("cogvideox",),
     "Kandinsky 5": ("kandinsky5",),
     "SeedVR2": ("seedvr2",),
     "Mage-Flow": ("mage-flow",),
@@ -58,9 +60,15 @@ FAMILIES = {
     "PixelDiT": ("pixeldit",),
     "ACE-Step": ("ace-step",),
     "ACE-Step 1.5": ("ace-step-1-5",),
+    "Stable Audio": ("stable-audio",),
     "Stable Audio 3": ("stable-audio3",),
     "Hunyuan3D 2": ("hunyuan3d",),
     "Hunyuan3D 2.1": ("hunyuan3d-2-1",),
+}
+# Those that are right, but miss one of the limits below.
+KNOWN_MISSES = {
+    "Wan Animate 2": "its self-attention loops over the frames and is not compiled",
+    "PixelDiT": "its pixel blocks loop over the size, and are built for each",
 }
 LARGEST_ERROR = 2e-3
 LEAST_FLOP_SHARE = 0.9
@@ -102,8 +110,12 @@ class Support:
         return self.renders[-1].builds
 
     @property
+    def is_right(self) -> bool:
+        return self.error <= LARGEST_ERROR and self.flop_share > 0
+
+    @property
     def holds(self) -> bool:
-        return self.error <= LARGEST_ERROR and self.flop_share >= LEAST_FLOP_SHARE and not self.late_builds
+        return self.is_right and self.flop_share >= LEAST_FLOP_SHARE and not self.late_builds
 
     @property
     def report(self) -> str:

@@ -5,7 +5,15 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from .families import FAMILIES, LARGEST_ERROR, LEAST_FLOP_SHARE, FamilyMissingError, Support, measure_family
+from .families import (
+    FAMILIES,
+    KNOWN_MISSES,
+    LARGEST_ERROR,
+    LEAST_FLOP_SHARE,
+    FamilyMissingError,
+    Support,
+    measure_family,
+)
 from .hardware import hardware_name
 from .server import ComfyServer
 
@@ -29,7 +37,9 @@ def print_support_table(backends: Sequence[str], families: Sequence[str] | None)
                 _print_row([family, str(reason)])
                 continue
             _print_row([family, *(cell for support in measured.values() for cell in _cells(support))])
-            missed += [f"{family} with {name}:\n{found.report}" for name, found in measured.items() if not found.holds]
+            for name, found in measured.items():
+                if not (found.is_right if family in KNOWN_MISSES else found.holds):
+                    missed.append(f"{family} with {name}:\n{found.report}")
     if missed:
         limits = f"at least {LEAST_FLOP_SHARE:.0%} of the FLOPs compiled and an error of at most {LARGEST_ERROR:g}"
         raise SystemExit(

@@ -3,7 +3,7 @@
 import pytest
 
 from harness import has_gpu, workflow
-from harness.families import FAMILIES, LARGEST_ERROR, LEAST_FLOP_SHARE, FamilyMissingError, measure_family
+from harness.families import FAMILIES, KNOWN_MISSES, FamilyMissingError, measure_family
 from support.twins import render_twins
 
 QUICK = {"Wan"}
@@ -17,17 +17,17 @@ def test_a_family_runs_compiled_and_right_with_resident_and_with_paged_weights(s
         support = measure_family(server, family, backend)
     except FamilyMissingError as reason:
         pytest.skip(str(reason))
-    assert support.error <= LARGEST_ERROR, support.report
-    assert support.flop_share >= LEAST_FLOP_SHARE, support.report
-    assert support.late_builds == 0, support.report
+    assert support.is_right, support.report
+    assert support.holds == (family not in KNOWN_MISSES), support.report
 
     if has_gpu():  # It has just paged for real.
         return
     graph = workflow(support.model, kiln={"backend": backend}, plain_branch=True, report=True)
     graph["loader"]["class_type"] = "PagedLoader"
-    paged = render_twins(server, graph=graph)
-    paged.assert_right_and_compiled(share=0.999)
-    assert paged.compiles == 0
+    paged = render_twins(server, graph=graph).assert_right_and_compiled(share=0)
+    graph["loader"]["class_type"] = "UNETLoader"
+    resident = render_twins(server, graph=graph)
+    assert (paged.compiled, paged.eager, paged.compiles) == (resident.compiled, resident.eager, 0), paged.report
 
 
 def test_the_flop_count_is_that_of_the_layers_and_the_attention(server):

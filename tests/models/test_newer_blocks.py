@@ -1,6 +1,7 @@
 """Blocks in the styles of the newest models, through a real engine, worker and compiler in this process."""
 
 import contextlib
+import gc
 import importlib
 import sys
 import threading
@@ -137,6 +138,22 @@ def test_patched_layers_in_several_precisions_are_compiled(blocks, run):
     patched = run(block).assert_whole()
     assert patched.differs_from(plain) and patched.builds <= 1
     assert set(seen) == {(block.layer, torch.float32), (block.island, torch.float64)}
+
+
+def test_a_time_embedding_keeps_its_rounding(blocks, run):
+    run(seeded(blocks.RoundsItsFrequencies()), X, torch.tensor([0.7], dtype=torch.bfloat16)).assert_whole()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's mappings")
+def test_the_code_of_an_artifact_that_was_let_go_is_unmapped(blocks, run, engine):
+    def mapped():
+        gc.collect()
+        return sum("/a/fused" in line for line in Path("/proc/self/maps").read_text().splitlines())
+
+    run(seeded(blocks.Switched()), X, {"negate": True}).assert_whole()
+    before = mapped()
+    engine.library.close()
+    assert mapped() < before
 
 
 def test_a_kitchen_kernel_without_a_twin_is_called_as_it_is(blocks, run, monkeypatch):

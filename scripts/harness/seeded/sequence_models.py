@@ -40,6 +40,18 @@ SEQUENCE_MODELS = {
         streams=lambda size: [[1, 64, size.length]],
         extras=lambda size: {"conditioning_lyrics": noise(1, size.tokens // 2, WIDTH)},
     ),
+    "stable-audio": tiny(
+        "StableAudio",
+        "audio.dit.AudioDiffusionTransformer",
+        {"embed_dim": WIDTH, "num_heads": 4, "depth": 2, "project_cond_tokens": True},
+        text=768,
+        beside={
+            f"conditioner.conditioners.seconds_{which}.embedder.embedding.{name}": shape
+            for which in ("start", "total")
+            for name, shape in {"0.weights": [128], "1.weight": [768, 257], "1.bias": [768]}.items()
+        },
+        streams=lambda size: [[1, 64, size.length]],
+    ),
     "stable-audio3": tiny(
         "StableAudio3",
         "audio.dit.AudioDiffusionTransformer",

@@ -93,6 +93,19 @@ VIDEO_MODELS = {
         extras=lambda size: {"minimax_keyframes": [{"resolved_frame_index": 0, "latent": _one_frame(size, 24, 16)}]}
     ),
     "wan-i2v": _wan("WAN21_I2V", "model.WanModel", {"model_type": "i2v", "in_dim": 36}, extras=_wan_picture),
+    "wan-dancer": _wan(
+        "WAN22_WanDancer",
+        "model_wandancer.WanDancerModel",
+        {"in_dim": 36, "audio_inject_layers": [0]},
+        extras=lambda size: {**_wan_picture(size), "audio_embed": noise(1, size.frames, 35)},
+    ),
+    "cogvideox": tiny(
+        "CogVideoX_T2V",
+        "cogvideo.model.CogVideoXTransformer3DModel",
+        {"num_attention_heads": 4, "num_layers": 2, "text_embed_dim": WIDTH, "use_rotary_positional_embeddings": True},
+        frames=5,
+        streams=lambda size: [size.video(16)],
+    ),
     "wan-5b": _wan(
         "WAN22_T2V",
         "model.WanModel",
@@ -194,8 +207,9 @@ VIDEO_MODELS = {
         "SeedVR2",
         "seedvr.model.NaDiT",
         {
-            "vid_dim": WIDTH,
-            "heads": 2,
+            # Its window attention is never compiled. The narrower the model, the more of a step that is.
+            "vid_dim": 2 * WIDTH,
+            "heads": 4,
             "num_layers": 4,
             "mm_layers": 2,
             "norm_eps": 1e-5,

@@ -111,6 +111,16 @@ class Kitchen(nn.Module):
         return self.layer(packed * scale)
 
 
+class RoundsItsFrequencies(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = Linear(WIDTH, WIDTH)
+
+    def forward(self, x, timestep):
+        frequencies = torch.exp(torch.arange(WIDTH) / -30).to(timestep.dtype)
+        return self.layer(torch.sin(100 * timestep[:, None].float() * frequencies).to(x.dtype))
+
+
 class ReadsValues(nn.Module):
     def __init__(self):
         super().__init__()
