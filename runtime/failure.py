@@ -14,6 +14,7 @@ _ADVICE = {
     "unavailable": "`kiln doctor` lists what is missing and how to install it.",
     "disk": "Free some disk space, or point the settings temp_dir and cache_dir at another disk.",
 }
+_UNTRACED_ADVICE = "The block could not be traced. If the cause has passed, run `kiln retry`; if not, report it."
 _STAGES = {
     "probe": "before the build",
     "start": "while its worker started",
@@ -40,7 +41,7 @@ class Failure:
 
     @property
     def remedy(self) -> str:
-        return self.advice or _ADVICE[self.kind]
+        return self.advice or (_UNTRACED_ADVICE if self.is_untraced else _ADVICE[self.kind])
 
     @property
     def is_untraced(self) -> bool:

@@ -46,8 +46,7 @@ def check_sources() -> dict[str, bool]:
         copy_sources(copy := Path(scratch))
         cache = f"--cache-dir={GENERATED / 'mypy'}"
         passed["mypy"] = run_tool("mypy", cache, PACKAGE, "scripts", "benchmarks", folder=copy)
-        if "[tool.importlinter]" in (copy / "pyproject.toml").read_text(encoding="utf-8"):
-            passed["lint-imports"] = run_tool("lint-imports", "--no-cache", folder=copy)
+        passed["lint-imports"] = run_tool("lint-imports", "--no-cache", folder=copy)
     return passed
 
 

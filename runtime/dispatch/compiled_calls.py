@@ -129,6 +129,8 @@ class CompiledCalls:
         elif not all_finite(outputs):
             self._after_nan(planned)
             return None
+        else:
+            step.launched.clear()
         return outputs
 
     def _take_earlier_verification(self, planned: PlannedCall) -> bool:
@@ -201,7 +203,6 @@ class CompiledCalls:
         planned.step.launched.clear()
         outputs = self._execute(planned, options)
         seconds = synchronised_clock(planned.call.device) - started
-        planned.step.launched.clear()
         return outputs, seconds
 
     def _execute(self, planned: PlannedCall, options: Options) -> Outputs | None:

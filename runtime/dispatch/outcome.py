@@ -42,7 +42,7 @@ class Row:
             artifact, reason = plan.artifact, first.note or ("a step was redone in eager" if eager_calls else "")
         else:
             failure = plan.failure
-            reason = failure.explain(falls_back=falls_back) if failure else plan.reason
+            reason = failure.explain(falls_back=falls_back or isinstance(plan, Descend)) if failure else plan.reason
         timed = None if isinstance(plan, Descend) else plan.speedup
         return cls(
             region=first.region,

@@ -49,7 +49,8 @@ class Dispatch:
             return
         if self.failures.warn(failure) and failure.stage == "probe":
             self.failures.add(failure)
-        if self.node.on_failure == "error":
+        # A block whose parts are compiled in its place does not end the prompt.
+        if self.node.on_failure == "error" and isinstance(tally.plan, Eager):
             raise KilnError(f"Kiln: {failure.explain(falls_back=False)}")
 
 
@@ -154,8 +155,6 @@ class Region:
                 block = self._block = Block(self.module, call.dtype, call.device, forward)
             self._weights = None
             self._dispatch.kept_blocks[self.module] = block
-            # Modules may have been added or replaced. A part's parts belong to the region around it.
-            self._parts = None if self._parts else self._parts
         if block.obstacle is not None:
             raise Uncompilable(block.obstacle)
         return block

@@ -109,7 +109,7 @@ class Run:
                 timer.note_eager_step(workload, epoch, step.outermost_calls, seconds)
             return result
         self._count(step, workload)
-        if is_timed and step.is_steady and step.compiled and not (is_recording or step.flops):
+        if is_timed and step.is_steady and step.compiled and not is_recording:
             used = frozenset(plan.artifact.entry.id for plan in _compiled_plans(step))
             timer.note_compiled_step(workload, epoch, step.outermost_calls, used, seconds, _time_in_eager(step))
         return result
