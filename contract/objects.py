@@ -21,7 +21,13 @@ def is_plain_class(cls: type) -> bool:
     if not own or issubclass(cls, torch.nn.Module) or not all(base.__module__.startswith("comfy.") for base in own):
         return False
     methods = [method for name, method in inspect.getmembers(cls, inspect.isfunction) if name not in _MAKERS]
-    return not any(step.opname == "STORE_ATTR" for method in methods for step in dis.get_instructions(method))
+    return not any(map(_stores_in_attribute, methods))
+
+
+def _stores_in_attribute(method: Any) -> bool:
+    """As in `self.last = x` or `self.cache[key] = x`. The trace finds subtler ways, at the price of a job."""
+    steps = [step.opname for step in dis.get_instructions(method)]
+    return "STORE_ATTR" in steps or ("LOAD_ATTR", "STORE_SUBSCR") in zip(steps, steps[2:], strict=False)
 
 
 @functools.cache

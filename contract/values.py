@@ -5,15 +5,18 @@ import enum
 import importlib
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from . import Uncompilable
 from .objects import closure_of, inner_code, is_plain_class, make_closure, state_of
+from .sizes import Condition, evaluate
 
 Spec = Sequence[Any]
+
+Formula = Callable[[torch.SymInt], Condition]
 
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
@@ -65,8 +68,15 @@ def reference(target: Any) -> tuple[str, str]:
 
 
 class _Encoder:
-    def __init__(self, tensors: list[torch.Tensor] | None, *, is_call: bool = False, options: object = None) -> None:
-        self._tensors, self._is_call = tensors, is_call
+    def __init__(
+        self,
+        tensors: list[torch.Tensor] | None,
+        options: object,
+        *,
+        is_call: bool = False,
+        formula: Formula | None = None,
+    ) -> None:
+        self._tensors, self._is_call, self._formula = tensors, is_call, formula
         self._options = OPTIONS_SLOT if options is None else options
 
     def encode(self, value: Any) -> Spec:
@@ -99,6 +109,8 @@ class _Encoder:
             return ("dtype", dtype_name(value))
         if kind is torch.device:
             return ("device", value.type)
+        if kind is torch.SymInt and self._formula is not None:
+            return ("formula", self._formula(value))
         if kind is slice:
             return ("slice", *map(self.encode, (value.start, value.stop, value.step)))
         if isinstance(value, enum.Enum):
@@ -128,18 +140,21 @@ class _Encoder:
         return ("length", len(self._tensors) - 1)
 
 
-def encode(value: Any, tensors: list[torch.Tensor] | None = None, options: object = None) -> Spec:
+def encode(
+    value: Any, tensors: list[torch.Tensor] | None = None, options: object = None, formula: Formula | None = None
+) -> Spec:
     """Describe `value`. Its tensors are appended to `tensors`, once each, and are refused when that is None.
 
-    Wherever the object `options` is met, it stands for the call's `transformer_options`.
+    Wherever the object `options` is met, it stands for the call's `transformer_options`. In a trace, `formula`
+    tells how a number that varies follows from the sizes of the first tensors.
     """
-    return _Encoder(tensors, options=options).encode(value)
+    return _Encoder(tensors, options, formula=formula).encode(value)
 
 
 def encode_call(arguments: Any, options: object) -> tuple[Spec, list[torch.Tensor]]:
     """As `encode`, but whole numbers become the lengths of further tensors, so that they can vary as sizes do."""
     tensors: list[torch.Tensor] = []
-    spec = _Encoder(tensors, is_call=True, options=options).encode(arguments)
+    spec = _Encoder(tensors, options, is_call=True).encode(arguments)
     if tensors and tensors[0].dtype is NUMBER:  # A number came before any tensor that could have named the device.
         device = next((tensor.device for tensor in tensors if tensor.is_floating_point()), None)
         tensors = [tensor.to(device) if tensor.dtype in (NUMBER, RULER) else tensor for tensor in tensors]
@@ -180,6 +195,8 @@ def decode(spec: Spec, tensors: Sequence[torch.Tensor] = (), options: Any = None
         return instance
     if tag == "closure":
         return make_closure(resolve(*spec[1]), spec[2], *decode(spec[3], tensors, options))
+    if tag == "formula":
+        return evaluate(spec[1], [tensor.shape for tensor in tensors])
     if tag == "slice":
         return slice(*[decode(item, tensors, options) for item in spec[1:]])
     if tag == "member":

@@ -1,11 +1,12 @@
 """Collects all that export and the compiler assumed about the sizes of a graph's inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
 import torch
 
+from ..contract import Uncompilable
 from ..contract.sizes import OPERATIONS, Condition, Shapes
 
 
@@ -22,6 +23,20 @@ def size_guards(program: torch.export.ExportedProgram, shapes: Shapes) -> list[C
     except KeyError:
         # An assumption that the server could not check is known to hold at the examples' sizes only.
         return [("Equality", place, shapes[place[1]][place[2]]) for place in sizes]
+
+
+def formula_in_sizes(inputs: Sequence[torch.Tensor], number: torch.SymInt) -> Condition:
+    """How the server works out a number that a block returns, such as the length of its cache."""
+    places = {
+        size.node.expr: ("size", index, dimension)
+        for index, tensor in enumerate(inputs)
+        for dimension, size in enumerate(tensor.shape)
+        if isinstance(size, torch.SymInt)
+    }
+    try:
+        return _tree(number.node.expr, places)
+    except KeyError as error:
+        raise Uncompilable("it returns a number that Kiln cannot work out from the sizes") from error
 
 
 def _conditions(sizes: dict[Condition, Any]) -> Iterator[Condition]:

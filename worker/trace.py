@@ -16,6 +16,7 @@ from . import errors
 from .attribute_watch import AttributeWatch
 from .code_watch import CodeWatch
 from .options import Reads, ValueNeeded
+from .size_guards import formula_in_sizes
 from .skeleton import Skeleton, random_tensors
 from .stand_ins import StandIns
 
@@ -41,6 +42,7 @@ class Trace:
         self.inputs = random_tensors(request["inputs"], device, weights=False)
         self.weights = random_tensors(request["weights"], device, weights=True)
         self._call = request["call"]
+        self._takes_indices = any(tensor.dtype in (torch.int32, torch.int64) for tensor in self.inputs)
         self._skeleton = Skeleton(request["skeleton"], device)
         CALL_LAYERS.set(self._skeleton.opaque_layers)
         # An attention override would miss what the server sets only after the call.
@@ -123,8 +125,8 @@ class Trace:
             except ValueNeeded as needed:
                 self._reads.reveal(needed.path)
             except (ArithmeticError, IndexError, RuntimeError, ValueError) as error:
-                # Sizes that it took from a tensor are random here.
-                if self._code.has_read_values and errors.describe(error)["kind"] == "compiler":
+                # Sizes and indices that it takes from a tensor are made up here.
+                if (self._code.has_read_values or self._takes_indices) and errors.describe(error)["kind"] == "compiler":
                     raise Uncompilable(_READS_VALUES) from error
                 raise
 
@@ -154,10 +156,10 @@ class Trace:
             returned = returned, window.slots, cursor[0].offset
         written = [index for index, tensor in enumerate(inputs) if tensor._version != versions[index]]
         known = list(inputs)
-        spec = encode(returned, known)
         if watched:
-            self.results = {"written": written, "returned": spec}
+            self.results["written"] = written
         # Only the export tells a size that varies from a number.
+        self.results["returned"] = encode(returned, known, formula=functools.partial(formula_in_sizes, inputs))
         self.results["options_set"] = self._reads.writes(tensors[: len(self.inputs)])
         return tuple(tensor.contiguous() for tensor in (*(inputs[index] for index in written), *known[len(inputs) :]))
 

@@ -12,7 +12,7 @@ from ...backends.opaque_call import CALL_BLOCK
 from ...backends.opaque_linear import CALL_LAYERS
 from ...contract.clock import synchronised_clock
 from ...contract.comparison import Comparison, all_finite, compare
-from ...contract.values import encode
+from ...contract.values import decode, encode
 from .. import host
 from ..artifacts import quarantine
 from ..artifacts.artifact import Artifact
@@ -88,6 +88,11 @@ def run_reference(artifact: Artifact, call: Call, block: Block, eager: Forward, 
         returned: Any = eager(*args, **kwargs)
         seconds = synchronised_clock(call.device) - started
     known = list(copies)
-    has_same_form = encode(call.outcome(returned, args, kwargs), known) == artifact.returned
+    form = encode(call.outcome(returned, args, kwargs), known)
+    try:
+        # Numbers that follow the sizes are worked out on the way.
+        has_same_form = form == encode(decode(artifact.returned, known), list(copies))
+    except IndexError:
+        has_same_form = False
     outputs = [*(copies[index] for index in artifact.written), *known[len(copies) :]]
     return Reference(outputs, seconds, counter.total, has_same_form)

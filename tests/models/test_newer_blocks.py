@@ -92,6 +92,12 @@ def test_objects_closures_and_numbers_follow_the_size(blocks, run):
     assert [at(*sizes).builds for sizes in ((3, 16, 5), (4, 20, 9), (5, 12, 21))] == [1, 1, 0]
 
 
+def test_an_object_that_changes_is_handed_to_the_blocks_own_code_and_costs_no_trace(blocks, run, engine):
+    whole, part = sorted(run(seeded(blocks.Remembers()), X, blocks.Memo()).rows, key=lambda row: row.compiled_calls)
+    assert (whole.eager_calls, part.compiled_calls) == (2, 2)
+    assert "Remembers" not in {job.region for job in engine.jobs.all()}
+
+
 def test_a_layers_own_choice_of_attention_is_followed(blocks, run, engine):
     def halved(*args, **kwargs):
         calls.append(None)

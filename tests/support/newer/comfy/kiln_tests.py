@@ -75,7 +75,7 @@ class Packed(nn.Module):
         hidden = mask(self.processor(self, x + timestep.expand()))
         for start, stop, row in segments:
             x[start:stop].addcmul_(hidden[start:stop], timestep.data[row])
-        return x
+        return x, 2 * timestep.data.shape[0] + timestep.repeats
 
 
 class Switched(nn.Module):
@@ -119,6 +119,25 @@ class RoundsItsFrequencies(nn.Module):
     def forward(self, x, timestep):
         frequencies = torch.exp(torch.arange(WIDTH) / -30).to(timestep.dtype)
         return self.layer(torch.sin(100 * timestep[:, None].float() * frequencies).to(x.dtype))
+
+
+class Memo:
+    def __init__(self):
+        self.values = {}
+
+    def __call__(self, key, value):
+        if key not in self.values:
+            self.values[key] = value
+        return self.values[key]
+
+
+class Remembers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = Linear(WIDTH, WIDTH)
+
+    def forward(self, x, memo):
+        return self.layer(memo("first", x))
 
 
 class ReadsValues(nn.Module):
