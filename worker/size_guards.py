@@ -25,7 +25,7 @@ def size_guards(program: torch.export.ExportedProgram, shapes: Shapes) -> list[C
         return [("Equality", place, shapes[place[1]][place[2]]) for place in sizes]
 
 
-def formula_in_sizes(inputs: Sequence[torch.Tensor], number: torch.SymInt) -> Condition:
+def formula_in_sizes(inputs: Sequence[Any], number: torch.SymInt) -> Condition:
     """How the server works out a number that a block returns, such as the length of its cache."""
     places = {
         size.node.expr: ("size", index, dimension)
