@@ -78,7 +78,9 @@ def dynamic_dimensions(pattern: Pattern) -> list[list[int]]:
 def choose_pattern(mode: str, request: Request, earlier: Sequence[Pattern]) -> Pattern:
     """`earlier` are the patterns that this region was built for. Export fixes again whatever the weights dictate."""
     varying: list[set[int]] = []
-    for index, (shape, _) in enumerate(request["inputs"]):
+    # Such a call is compiled only when its rows are tokens, whose number is sure to change.
+    takes_rows = all(len(shape) <= 2 for shape, _ in request["inputs"])
+    for index, (shape, dtype) in enumerate(request["inputs"]):
         if mode == "dynamic":
             varying.append(set(range(len(shape) if len(shape) <= max(_IMAGE_RANKS) else 3)))
             continue
@@ -86,6 +88,8 @@ def choose_pattern(mode: str, request: Request, earlier: Sequence[Pattern]) -> P
         # Who changes the width will change the height.
         if len(shape) in _IMAGE_RANKS and max(changed, default=0) >= 2:
             changed.update(range(2, len(shape)))
+        if takes_rows and shape and "float" in dtype:
+            changed.add(0)
         varying.append(changed if mode == "auto" else set())
     rulers = [index for index, (_, dtype) in enumerate(request["inputs"]) if dtype == dtype_name(RULER)]
     if any(varying[index] for index in rulers):

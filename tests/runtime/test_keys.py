@@ -52,6 +52,8 @@ def test_what_changes_the_key_and_what_does_not(changes, parts):
         ("auto", (2, 320, 64, 80), [[2, 320, 64, 64]], [2, 320, None, None]),
         ("auto", (4, 77, 768), [[2, None, 768]], [None, None, 768]),
         ("auto", (1, 77, 768), [[None, 77, 768]], [1, 77, 768]),
+        ("auto", (77, 768), [], [None, 768]),
+        ("static", (77, 768), [], [77, 768]),
         ("static", (2, 154, 768), [[2, 77, 768]], [2, 154, 768]),
         ("dynamic", (1, 154, 768), [], [1, None, None]),
     ],
