@@ -27,7 +27,6 @@ FAMILIES = {
     "Wan camera": ("wan-camera",),
     "Wan S2V": ("wan-s2v",),
     "Wan HuMo": ("wan-humo",),
-    "Wan Dancer": ("wan-dancer",),
     "Wan SCAIL": ("wan-scail",),
     "Wan Animate 2": ("wan-animate2",),
     "Qwen-Image Edit": ("qwen-image-edit",),

@@ -93,12 +93,6 @@ VIDEO_MODELS = {
         extras=lambda size: {"minimax_keyframes": [{"resolved_frame_index": 0, "latent": _one_frame(size, 24, 16)}]}
     ),
     "wan-i2v": _wan("WAN21_I2V", "model.WanModel", {"model_type": "i2v", "in_dim": 36}, extras=_wan_picture),
-    "wan-dancer": _wan(
-        "WAN22_WanDancer",
-        "model_wandancer.WanDancerModel",
-        {"in_dim": 36, "audio_inject_layers": [0]},
-        extras=lambda size: {**_wan_picture(size), "audio_embed": noise(1, size.frames, 35)},
-    ),
     "cogvideox": tiny(
         "CogVideoX_T2V",
         "cogvideo.model.CogVideoXTransformer3DModel",
