@@ -42,7 +42,8 @@ def write_results(
             entry.case: {_label(row): row.seconds for row in entry.figures if not row.failure} for entry in measurements
         }
         # By location, as the pack's root must stay off the path.
-        runpy.run_path(str(PACK_ROOT / "runtime" / "chart.py"))["bar_chart"](groups).save(folder / "benchmark.png")
+        chart = runpy.run_path(str(PACK_ROOT / "runtime" / "diagnostics" / "chart.py"))
+        chart["bar_chart"](groups).save(folder / "benchmark.png")
         sections.append(_markdown(measurements, settings, hardware))
     if dispatch_us:
         rows = [(name, f"{us['alone']:.0f} µs", f"{us['between kernels']:.0f} µs") for name, us in dispatch_us.items()]

@@ -29,7 +29,6 @@ from .tally import Tallies, Tally
 
 EAGER = object()
 """In place of a result: the call must run in eager after all."""
-NOT_FINITE = "it gave NaN or infinity, and eager did not"
 
 _TIMED_CALLS = 2
 _SIZES_COMPARED = 8
@@ -150,13 +149,8 @@ class CompiledCalls:
 
     def _compare(self, planned: PlannedCall) -> Outputs | None:
         """The artifact's outputs, if they are eager's."""
-        step, tally, block, call, artifact = (
-            planned.step,
-            planned.tally,
-            planned.block,
-            planned.call,
-            planned.plan.artifact,
-        )
+        step, tally, block, call = planned.step, planned.tally, planned.block, planned.call
+        artifact = planned.plan.artifact
         step.is_steady = False
         options = without_override(call.options)
         block.weights.page_in()
@@ -194,7 +188,7 @@ class CompiledCalls:
         # Otherwise the override may be the cause, which a second run without it tells.
         elif options is planned.call.options or self._compare(planned) is None:
             if isinstance(planned.tally.plan, Compiled):
-                self.reject(planned.plan, "mismatch", "run", NOT_FINITE)
+                self.reject(planned.plan, "mismatch", "run", "it gave NaN or infinity, and eager did not")
         else:
             self.checks_results = False
 
@@ -202,8 +196,7 @@ class CompiledCalls:
         started = synchronised_clock(planned.call.device)
         planned.step.launched.clear()
         outputs = self._execute(planned, options)
-        seconds = synchronised_clock(planned.call.device) - started
-        return outputs, seconds
+        return outputs, synchronised_clock(planned.call.device) - started
 
     def _execute(self, planned: PlannedCall, options: Options) -> Outputs | None:
         plan = planned.plan

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from importlib import metadata, resources
 from typing import Any
 
-from .families import FAMILIES
+from .families import FAMILIES, KNOWN_MISSES
 
 PACKAGE = "comfyui-workflow-templates-json"
 LOADERS = {"UNETLoader", "CheckpointLoaderSimple", "ImageOnlyCheckpointLoader"}
@@ -94,16 +94,24 @@ def print_template_counts() -> None:
     loading = [files for files in map(_model_files, _templates()) if files]
     diffusion = [found for files in loading if (found := {_family(name) for name in files if _diffuses(name)})]
     loadable = [found for found in diffusion if not found & NEWER.keys()]
-    covered = sum(found <= FAMILIES.keys() for found in diffusion)
+    covered = sum(found <= FAMILIES.keys() - KNOWN_MISSES.keys() for found in diffusion)
     print("| Family | Templates | In the support table |\n| --- | --- | --- |")
     counts = Counter(family for found in diffusion for family in sorted(found))
     for family, count in sorted(counts.items(), key=lambda item: (-item[1], item[0])):
-        state = "yes" if family in FAMILIES else "not in ComfyUI 0.33" if family in NEWER else "no"
+        state = (
+            "misses"
+            if family in KNOWN_MISSES
+            else "yes"
+            if family in FAMILIES
+            else "not in ComfyUI 0.33"
+            if family in NEWER
+            else "no"
+        )
         print(f"| {family} | {count} | {state} |")
     print(f"\n{PACKAGE} {metadata.version(PACKAGE)}: {len(loading)} templates load a local model,")
     print(f"{len(diffusion)} a diffusion model, and {len(loadable)} only families that ComfyUI 0.33 has.")
     shares = f"{covered / len(diffusion):.1%} and {covered / len(loadable):.1%}"
-    print(f"The support table has every family of {covered}, which is {shares} of those two.")
+    print(f"Every family holds for {covered}, which is {shares} of those two.")
 
 
 def _templates() -> Iterator[dict[str, Any]]:
