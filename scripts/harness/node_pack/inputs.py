@@ -21,7 +21,7 @@ class SeededConditioning:
     def INPUT_TYPES(cls) -> dict[str, Any]:
         return {
             **_integers("seed", "tokens", "width", "pooled"),
-            "optional": {"masked": ("BOOLEAN",), "more": ("STRING",)},
+            "optional": {"masked": ("BOOLEAN",), "more": ("STRING", {"default": "{}"})},
         }
 
     def draw(
