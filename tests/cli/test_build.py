@@ -12,9 +12,10 @@ DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 @pytest.mark.parametrize(
     ("model", "dtype", "target", "blocks", "sign"),
     [
-        ("flux", "bf16", "gfx942", FLUX, b"-gfx942"),
+        pytest.param("flux", "bf16", "gfx942", FLUX, b"-gfx942", marks=pytest.mark.slow),
         ("sd21", "fp16", "sm_86", UNET, b".target sm_86"),
-        ("sd21", "fp16", "vulkan", UNET, b"\x03\x02\x23\x07"),  # SPIR-V's magic number
+        # SPIR-V's magic number.
+        pytest.param("sd21", "fp16", "vulkan", UNET, b"\x03\x02\x23\x07", marks=pytest.mark.slow),
     ],
     ids=["flux-gfx942", "sd21-sm_86", "sd21-vulkan"],
 )

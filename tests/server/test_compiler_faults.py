@@ -111,6 +111,7 @@ def test_a_crashed_compiler_is_named_and_leaves_a_reproducer(bench, tmp_path):
     assert bench.render().assert_right_and_compiled().compiles == 1
 
 
+@pytest.mark.slow
 def test_an_importer_that_segfaults_takes_only_the_worker(bench):
     bench.reset("importer")
     stopped = render_twins(bench.server, kiln={"backend": "iree", "on_failure": "error"}, checked=False)
