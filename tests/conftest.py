@@ -18,7 +18,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         # Tests that share a server or a cache run in one process, which then builds each block once.
         folder = item.path.parent.name
-        is_shared = folder == "models" or (folder == "server" and "cache" in item.fixturenames)
+        is_shared = folder in ("models", "card") or (folder == "server" and "cache" in item.fixturenames)
         item.add_marker(pytest.mark.xdist_group(folder if is_shared else f"{folder}-{item.path.stem}"))
     if not config.getoption("--slow"):
         slow = [item for item in items if item.get_closest_marker("slow")]

@@ -17,7 +17,7 @@ from .schedule import SKIPPED, Part, Room
 
 TESTS = "tests"
 GPU_TESTS = "tests/gpu"
-PRETENDED_CARD_TEST = "tests/inductor/test_cuda.py::test_kernels_become_cubins_that_the_wrapper_launches"
+PRETENDED_CARD_TEST = "tests/card/test_recipe.py::test_one_artifact_serves_other_sizes"
 
 # Estimates, for a process with torch and a CUDA context. Kiln's worker is a second one.
 _PROCESS_RAM_GB = 2.5

@@ -24,35 +24,39 @@ def run_on_host_memory(monkeypatch):
     monkeypatch.setattr(torch.cuda, "_DeviceGuard", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: STREAM)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(
         torch._C._dynamo.guards,
         "_empty_strided_cuda",
-        lambda size, stride, dtype: torch.empty_strided(size, stride, dtype=dtype).zero_(),
+        lambda size, stride, dtype: torch.empty_strided(size, stride, dtype=dtype),
     )
 
 
 def main(driver, case_file):
+    from card.counts import Counts, OnHost
     from support.pack import import_pack
 
     import_pack()
     from comfyui_kiln import backends
 
-    folder, handle, inputs, kinds = torch.load(case_file)
+    folder, handle, inputs, simulated = torch.load(case_file)
+    declared = {launch[0]: launch[-1] for launch in simulated}
     launches = []
 
-    def read(kind, address):
-        value = (ctypes.c_int32 if kind == "i" else ctypes.c_int64).from_address(address).value
-        return bool(value) if kind == "O" else value
+    def read(address, size, like):
+        """A pointer is shown as whether it is set."""
+        return [size, type(like)((ctypes.c_int32 if size == 4 else ctypes.c_int64).from_address(address).value)]
 
     @Launch
     def on_launch(name, blocks, threads, stream, parameters):
-        values = [read(kind, parameters[index]) for index, kind in enumerate(kinds[name.decode()])]
+        values = [read(parameters[index], *parameter) for index, parameter in enumerate(declared[name.decode()])]
         launches.append([name.decode(), blocks, threads, stream, values])
 
     hook = ctypes.c_void_p.in_dll(ctypes.CDLL(driver), "on_launch")
     hook.value = ctypes.cast(on_launch, ctypes.c_void_p).value
     run_on_host_memory(pytest.MonkeyPatch())
-    backends.backend("inductor").load(Path(folder), handle, torch.device("cuda", 0))(inputs)
+    with OnHost(Counts()):
+        backends.backend("inductor").load(Path(folder), handle, torch.device("cuda", 0))(inputs)
     print(json.dumps(launches))
 
 

@@ -1,0 +1,206 @@
+"""The card, as torch's launcher, allocator and device queries show it."""
+
+import atexit
+import contextlib
+import functools
+import math
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import types
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+from torch._dynamo.device_interface import CudaInterface
+from torch._inductor import cpp_builder
+from torch._inductor.runtime import triton_helpers
+from torch._inductor.runtime.hints import DeviceProperties
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from card.counts import Counts, Launch, Memory, OnHost, OpCounter
+from card.interpreter import Kernel
+from card.real_launcher import STREAM, run_on_host_memory
+from comfyui_kiln.worker.stand_ins import StandIns
+from inductor.programs import BACKEND, build, export
+
+CUDA = torch.device("cuda", 0)
+WARP = 32
+MULTIPROCESSORS = {"sm_86": 82, "sm_89": 128, "sm_90": 132, "sm_120": 170}
+"""Those of an RTX 3090, an RTX 4090, an H100 and an RTX 5090."""
+
+_PARAMETER_BYTES = {"O": 8, "K": 8, "l": 8, "L": 8, "d": 8, "i": 4, "I": 4, "f": 4}
+_KERNELS = {}
+"""By their cubins."""
+_BUILT = {}
+
+
+@dataclass(frozen=True)
+class Artifact:
+    folder: Path
+    handle: dict
+    program: torch.export.ExportedProgram
+
+    @property
+    def source(self):
+        return (self.folder / "wrapper.py").read_text()
+
+
+@functools.cache
+def _scratch():
+    folder = Path(tempfile.mkdtemp(prefix="card-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
+
+
+@functools.cache
+def _read_cubin(cubin, name):
+    """Its architecture, and the size of each parameter."""
+    (file := _scratch() / "read.cubin").write_bytes(cubin)
+    dump = subprocess.run([triton.knobs.nvidia.cuobjdump.path, "-elf", file], capture_output=True, text=True).stdout
+    assert f".text.{name}" in dump
+    sizes = re.findall(r"Ordinal\s*:\s*(\w+)\s+Offset\s*:\s*\w+\s+Size\s*:\s*(\w+)", dump)
+    architecture = re.search(r"\bsm=(\d+)", dump)[1]
+    return f"sm_{architecture}", [size for _, size in sorted((int(a, 16), int(b, 16)) for a, b in sizes)]
+
+
+def _compile_and_remember(source, *, compile, **options):
+    compiled = compile(source, **options)
+    _KERNELS[compiled.asm["cubin"]] = Kernel(source)
+    return compiled
+
+
+def _no_cpp_compiler():
+    raise AssertionError("this recipe must not need a C++ compiler")
+
+
+class Card:
+    """A context manager. Without `computes`, Triton kernels are checked and counted, and move no bytes."""
+
+    def __init__(self, architecture="sm_89", *, computes=True):
+        self.architecture, self.computes = architecture, computes
+        major, minor = divmod(int(architecture.removeprefix("sm_")), 10)
+        self.properties = types.SimpleNamespace(
+            name="simulated",
+            major=major,
+            minor=minor,
+            multi_processor_count=MULTIPROCESSORS[architecture],
+            regs_per_multiprocessor=65536,
+            max_threads_per_multi_processor=2048 if major == 9 else 1536,
+            max_threads_per_block=1024,
+            warp_size=WARP,
+        )
+        self.log = []
+        """Each Triton launch as the driver gets it: name, blocks, threads, stream, and (bytes, value) by parameter."""
+        self._counts, self._memory = Counts(), Memory()
+
+    def __enter__(self):
+        self._patch = patch = pytest.MonkeyPatch()
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(_scratch() / "inductor"))
+        patch.setenv("TRITON_CACHE_DIR", str(_scratch() / "triton"))
+        patch.setattr(triton, "compile", functools.partial(_compile_and_remember, compile=triton.compile))
+        patch.setattr(cpp_builder, "get_cpp_compiler", _no_cpp_compiler)
+        for owner in (torch.cuda, CudaInterface, CudaInterface.Worker):
+            patch.setattr(owner, "get_device_properties", lambda *_: self.properties)
+        patch.setattr(torch.cuda, "get_device_capability", lambda *_: (self.properties.major, self.properties.minor))
+        patch.setattr("torch._inductor.scheduler.has_triton", lambda: True)
+        patch.setattr("torch.utils._triton.triton_hash_with_backend", lambda: "SIMULATED")
+        patch.setattr(triton_helpers, "set_driver_to_gpu", lambda: None)
+        patch.setattr(torch._C, "_StaticCudaLauncher", self)
+        patch.setattr(torch.cuda, "synchronize", self._synchronize)
+        run_on_host_memory(patch)
+        DeviceProperties.create.cache_clear()
+        return self
+
+    def __exit__(self, *_):
+        self._patch.undo()
+        DeviceProperties.create.cache_clear()
+
+    def build(self, block, flags=()):
+        """By the `wrapper` recipe and the owner's `flags`. A block that has a name is built once in a process."""
+        key = block.name or block, self.architecture, tuple(flags)
+        if key not in _BUILT:
+            with FakeTensorMode():
+                inputs = [torch.empty(tensor.shape, dtype=tensor.dtype, device=CUDA) for tensor in block.tensors]
+            with torch.no_grad(), _pytorch_attention(), StandIns().installed():
+                program = export(block.function, inputs, block.dynamic)
+            folder = Path(tempfile.mkdtemp(dir=_scratch()))
+            _BUILT[key] = Artifact(folder, build(program, inputs, "wrapper", folder, flags), program)
+        return _BUILT[key]
+
+    def load(self, block, flags=()):
+        artifact = self.build(block, flags)
+        with OnHost(Counts()):
+            return BACKEND.load(artifact.folder, artifact.handle, CUDA)
+
+    @contextlib.contextmanager
+    def counting(self):
+        """Gives the `Counts` of what runs within. Memory that nothing has written yet reads as NaN there."""
+        self._counts, self._memory = counts, memory = Counts(), Memory()
+        try:
+            with torch.inference_mode(), _pytorch_attention(), OnHost(counts), OpCounter(counts, memory):
+                yield counts
+        finally:
+            self._counts, self._memory = Counts(), Memory()
+
+    def run(self, program, tensors):
+        """The results and `Counts` of one call of a loaded artifact, or of `Block.eager`, on copies of the tensors."""
+        copies = [tensor.clone() for tensor in tensors]
+        with self.counting() as counts:
+            return list(program(list(copies))), counts
+
+    def _synchronize(self, *_):
+        self._counts.synchronisations += 1
+
+    def _load_kernel(self, file, name, shared_bytes, device):
+        cubin = Path(file).read_bytes()
+        architecture, parameter_bytes = _read_cubin(cubin, name)
+        assert architecture == self.architecture
+        function = name, _KERNELS[cubin], parameter_bytes
+        return (None, function, 0, 0) if torch.__version__ >= "2.14" else (function, 0, 0)
+
+    def _launch_kernel(self, function, x, y, z, warps, shared_bytes, kinds, arguments, stream):
+        name, kernel, parameter_bytes = function
+        assert [_PARAMETER_BYTES[kind] for kind in kinds] == parameter_bytes
+        assert type(arguments) is tuple
+        assert stream == STREAM
+        with torch._C.DisableTorchFunction(), _disable_current_modes():
+            values = [self._value(kind, argument) for kind, argument in zip(kinds, arguments, strict=True)]
+            # Triton appends pointers to scratch memory.
+            named = dict(zip(kernel.parameters, values, strict=False))
+            traffic = kernel.run((x, y, z), named) if self.computes and x * y * z else None
+        for span in traffic.spans() if traffic else ():
+            self._memory.check(name, *span)
+        self._counts.kernels.append(Launch(name, traffic.bytes() if traffic else 0, math.prod((x, y, z))))
+        shown = [bool(value) if kernel.parameters[key].startswith("*") else value for key, value in named.items()]
+        self.log.append(
+            [name, x * y * z, warps * WARP, stream, list(map(list, zip(parameter_bytes, shown, strict=False)))]
+        )
+
+    def _value(self, kind, argument):
+        if kind == "O" and isinstance(argument, torch.Tensor):
+            self._counts.driver_queries += 1  # cuPointerGetAttribute
+            return argument.data_ptr()
+        if kind == "O" and argument is None:
+            return 0
+        assert isinstance(argument, float if kind in "fd" else int)
+        return argument
+
+
+@contextlib.contextmanager
+def _pytorch_attention():
+    """ComfyUI's choice on an NVIDIA card. Here it was imported for the CPU."""
+    with pytest.MonkeyPatch.context() as patch:
+        if attention := sys.modules.get("comfy.ldm.modules.attention"):
+            for name, module in list(sys.modules.items()):
+                if (
+                    name.startswith("comfy.")
+                    and vars(module).get("optimized_attention") is attention.attention_sub_quad
+                ):
+                    patch.setattr(module, "optimized_attention", attention.attention_pytorch)
+        yield
