@@ -44,6 +44,8 @@ class Recipe:
     """Whether its artifacts can call ops that are Python: those named `kiln::opaque_*`, and comfy_kitchen's."""
     replayable: bool = False
     """Whether its artifacts do nothing but launch kernels on torch's current stream, as a CUDA graph requires."""
+    builds_without_card: bool = False
+    """Whether it can build for an NVIDIA card from fake tensors and `Build.card`, in a process that sees no GPU."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Build:
     """ATen ops and `kiln::attention`, from tensors to a tuple of tensors. Weights are inputs, and there are no
     constants. Sizes may be symbolic: a builder that assumes more about them records it in their ShapeEnv."""
     inputs: list[torch.Tensor]
-    """Real examples. A builder leaves their values alone."""
+    """Examples, which are real unless the recipe `builds_without_card`. A builder leaves their values alone."""
     recipe: str
     flags: Sequence[str]
     """The recipe's flags and the owner's."""
@@ -64,6 +66,8 @@ class Build:
     """Takes a stage such as "compile", or a stage and the compiler's current pass: "compile: canonicalize"."""
     target: str | None = None
     """Hardware to cross-compile for, in place of the examples' device."""
+    card: dict[str, Any] | None = None
+    """The properties of the card that fake examples claim to be on. Without it, one that is typical of `target`."""
 
 
 class Backend(Protocol):

@@ -3,10 +3,12 @@
 import platform
 import sysconfig
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+from ...contract.card import TARGETS
 from ..cpu_features import cpu_features
 from ..interface import Backend, Handle, Missing, Program, Recipe, UnsupportedError
 from ..source import source_digest
@@ -26,14 +28,31 @@ _TUNING = _GPU_TUNING if torch.__version__ >= "2.10" else ()
 
 _RECIPES = {
     "cpu": (Recipe("wrapper", tuple(f"rewrite.{name}=true" for name in REWRITES)), Recipe("aoti")),
-    "cuda": (Recipe("wrapper", tuning=_TUNING, replayable=True), Recipe("aoti", tuning=_TUNING)),
+    "cuda": (
+        Recipe("wrapper", tuning=_TUNING, replayable=True, builds_without_card=not torch.version.hip),
+        Recipe("aoti", tuning=_TUNING),
+    ),
 }
+
+
+def _recipes_for(target: str) -> list[Recipe]:
+    if target not in TARGETS:
+        raise UnsupportedError(f'Inductor cannot build for "{target}". Its targets are {", ".join(TARGETS)}')
+    if torch.version.cuda is None:
+        raise UnsupportedError(f"Inductor needs a CUDA build of torch to build for {target}, though no card")
+    # Tuning times kernels on the card.
+    return [replace(recipe, tuning=()) for recipe in _RECIPES["cuda"] if recipe.builds_without_card]
+
+
+def _architecture(device: torch.device) -> str:
+    gpu = torch.cuda.get_device_properties(device)
+    return str(gpu.gcnArchName) if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
 
 
 class InductorBackend:
     def recipes(self, device: torch.device, target: str | None = None) -> Sequence[Recipe]:
         if target is not None:
-            raise UnsupportedError("Inductor builds only for the machine that it runs on")
+            return _recipes_for(target)
         if device.type not in _RECIPES:
             raise UnsupportedError(f"Kiln's Inductor backend serves CPUs and CUDA or ROCm GPUs, not {device.type}")
         return _RECIPES[device.type]
@@ -50,12 +69,13 @@ class InductorBackend:
             "inductor backend": source_digest("inductor"),
             "system": " ".join([platform.system(), platform.machine(), *platform.libc_ver()]).strip(),
             "python": sysconfig.get_python_version(),
-            # A GPU artifact holds host code too.
-            "cpu": " ".join([cpu.vectors, *(["amd"] if cpu.is_amd else []), *cpu_features()]),
         }
-        if device.type == "cuda":
-            gpu = torch.cuda.get_device_properties(device)
-            parts["gpu"] = gpu.gcnArchName if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+        is_for_gpu = device.type == "cuda" or target is not None
+        # A GPU artifact holds host code too, which on x86 is built for any processor.
+        if not (is_for_gpu and cpu.is_x86):
+            parts["cpu"] = " ".join([cpu.vectors, *(["amd"] if cpu.is_amd else []), *cpu_features()])
+        if is_for_gpu:
+            parts["gpu"] = target or _architecture(device)
             parts["gpu index"] = str(device.index or 0)  # Inductor writes it into the code
             parts["gpu runtime"] = str(torch.version.hip or torch.version.cuda)
         return parts

@@ -1,13 +1,18 @@
 """The worker's half of the Inductor backend."""
 
+import contextlib
+
 import torch
 from torch._functorch import config as autograd_config
 from torch._inductor import config
 
+from ...contract.card import typical_card
 from ..interface import Build, Handle
 from .aoti_build import build_aoti
 from .flags import parse_flags
+from .processor import this_processor
 from .settings import inductor_settings
+from .without_card import compiling_for
 from .wrapper_build import build_wrapper
 
 _MOST_VECTORS = 32
@@ -18,12 +23,24 @@ def build(job: Build) -> Handle:
     flags = parse_flags(job.flags, known)
     # An older torch lacks some settings, along with what they would turn off.
     settings = {name: value for name, value in inductor_settings(job.recipe).items() if name in known} | flags.settings
+    if job.inputs[0].is_cuda and this_processor().is_x86:
+        # The little host code of a GPU artifact uses no vector extension, so that its key need not name the processor.
+        settings["cpp.simdlen"] = 1
     if _gives_only_vectors(job.program):
         # A time embedding may round its frequencies on purpose, and Inductor would leave that rounding out.
         settings.setdefault("emulate_precision_casts", True)
-    with torch.no_grad(), config.patch(settings), autograd_config.patch(enable_autograd_cache=False):
+    with _hardware(job), torch.no_grad(), config.patch(settings), autograd_config.patch(enable_autograd_cache=False):
         handle = build_wrapper(job, flags.rewrites) if job.recipe == "wrapper" else build_aoti(job)
     return {"recipe": job.recipe, **handle}
+
+
+def _hardware(job: Build) -> contextlib.AbstractContextManager[None]:
+    card = job.card or (typical_card(job.target) if job.target else None)
+    if card is None:
+        return contextlib.nullcontext()
+    if not job.inputs[0].is_cuda:
+        raise ValueError(f"a graph for {card['name']} must be traced on fake CUDA tensors")
+    return compiling_for(card, job.inputs[0].device.index)
 
 
 def _gives_only_vectors(program: torch.export.ExportedProgram) -> bool:

@@ -36,7 +36,7 @@ def test_a_model_is_built_for_a_card_that_is_not_here(tmp_path, model, dtype, ta
     ("options", "cause"),
     [
         (["--target", "rtx4090"], "such as sm_86"),
-        (["--target", "sm_86", "--backend", "inductor"], "only for the machine"),
+        (["--target", "gfx942", "--backend", "inductor"], "Its targets are sm_75"),
     ],
 )
 def test_a_target_that_cannot_be_had_is_refused_before_comfyui_starts(kiln, options, cause):

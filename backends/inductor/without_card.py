@@ -1,0 +1,33 @@
+"""Lets Inductor and Triton compile for a card that they know only from a description."""
+
+import contextlib
+from collections.abc import Iterator
+from unittest import mock
+
+import torch
+from torch._dynamo.device_interface import CudaInterface
+from torch._inductor.runtime.hints import DeviceProperties
+
+from ...contract import digest
+from ...contract.card import Card
+from ..described_card import answering_for
+
+
+@contextlib.contextmanager
+def compiling_for(card: Card, index: int) -> Iterator[None]:
+    """Triton's driver is never started, since it would open the device. Its compiler needs only the architecture."""
+    with (
+        answering_for(card, index),
+        # These hold torch's functions from before they were replaced.
+        mock.patch.object(CudaInterface, "get_device_properties", staticmethod(torch.cuda.get_device_properties)),
+        mock.patch.object(CudaInterface, "current_device", staticmethod(torch.cuda.current_device)),
+        mock.patch.object(CudaInterface.Worker, "get_device_properties", torch.cuda.get_device_properties),
+        mock.patch("torch._inductor.scheduler.has_triton", lambda: True),
+        mock.patch("torch.utils._triton.triton_hash_with_backend", lambda: digest(card).upper()),
+        mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu", lambda: None),
+    ):
+        DeviceProperties.create.cache_clear()
+        try:
+            yield
+        finally:
+            DeviceProperties.create.cache_clear()
