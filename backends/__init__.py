@@ -21,6 +21,7 @@ __all__ = [
     "UnsupportedError",
     "backend",
     "builder",
+    "recipe_names",
 ]
 
 
@@ -28,6 +29,12 @@ def backend(name: str) -> Backend:
     """The half of a backend that is safe to import in the server."""
     found: Backend = importlib.import_module(f".{name}.backend", __name__).BACKEND
     return found
+
+
+def recipe_names(name: str) -> list[str]:
+    """Of the recipes that the backend has for any device."""
+    ladders = importlib.import_module(f".{name}.backend", __name__).LADDERS
+    return list(dict.fromkeys(recipe.name for recipes in ladders.values() for recipe in recipes))
 
 
 def builder(name: str) -> Builder:

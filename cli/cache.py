@@ -8,7 +8,7 @@ from typing import Any
 
 from ..runtime.artifacts.cache import GB
 from ..runtime.artifacts.history import History
-from ..store import ArchiveError, Entry, Listed, Packed, Scratch, Store, StoreError, unpack_archive, write_archive
+from ..store import ArchiveError, Listed, Packed, Scratch, Store, StoreError, unpack_archive, write_archive
 from .context import FAILED, SUCCESS, CommandError, Context, add_common_arguments, counted
 from .numbers import at_least
 
@@ -50,7 +50,13 @@ def _list(_: argparse.Namespace, context: Context, store: Store) -> None:
     context.answer(data, "\n".join([*_table(listing), total]))
 
 
+def _require_settings(context: Context, outcome: str) -> None:
+    if doubt := context.settings.cache_doubt:
+        raise CommandError(f"{outcome}, as the settings must be mended first. {doubt}")
+
+
 def _prune(options: argparse.Namespace, context: Context, store: Store) -> None:
+    _require_settings(context, "Nothing was deleted")
     if not options.dry_run:
         store.sweep()
     room = store.max_bytes if options.max_gb is None else options.max_gb * GB
@@ -61,8 +67,7 @@ def _prune(options: argparse.Namespace, context: Context, store: Store) -> None:
         if room < 0 or listed.last_used < oldest:
             chosen.append(listed)
     if not options.dry_run:
-        for listed in chosen:
-            store.remove(listed.entry)
+        store.remove_all(listed.entry for listed in chosen)
         if left := {listed.entry.id for listed in chosen} & {listed.entry.id for listed in store.listing()}:
             raise CommandError(f"{counted(len(left), 'entry')} in {store.root} could not be deleted.", FAILED)
     total = f"{'Would delete' if options.dry_run else 'Deleted'} {_amount(chosen)} from {store.root}."
@@ -90,6 +95,7 @@ def _export(options: argparse.Namespace, context: Context, store: Store) -> None
 
 
 def _import(options: argparse.Namespace, context: Context, store: Store) -> None:
+    _require_settings(context, "Nothing was imported")
     path: Path = options.archive
     if not path.is_file():
         raise CommandError(f"There is no file {path}.")
@@ -105,14 +111,17 @@ def _import(options: argparse.Namespace, context: Context, store: Store) -> None
         except ArchiveError as error:
             advice = " Raise it with --max-gb or the setting cache_gb." if error.too_large else ""
             raise CommandError(f"Nothing was imported from {path}: {error}.{advice}") from error
-        added, entries = 0, []
-        for packed, speedup in zip(unpacked, speedups, strict=True):
-            # One that is here already keeps its id, and so what this machine has learnt about it.
-            if (entry := next(filter(packed.is_same_as, store.lookup(packed.key)), None)) is None:
-                entry, added = _publish(store, packed), added + 1
-            if speedup is not None and history.speedup(entry) is None:
-                history.note_speedup(entry, speedup)
-            entries.append(entry.id)
+        except OSError as error:
+            cause = f"it could not be read, or not be unpacked into {context.temp}: {error.strerror or error}"
+            raise CommandError(f"Nothing was imported from {path}: {cause}.", FAILED) from error
+        try:
+            adopted = store.adopt(unpacked)
+        except StoreError as error:
+            raise CommandError(str(error), FAILED) from error
+    for (entry, _), speedup in zip(adopted, speedups, strict=True):
+        if speedup is not None and history.speedup(entry) is None:
+            history.note_speedup(entry, speedup)
+    entries, added = [entry.id for entry, _ in adopted], sum(is_new for _, is_new in adopted)
     present = len(entries) - added
     if evicted := set(entries) - {listed.entry.id for listed in store.listing()}:
         message = f"{len(evicted)} of the archive's {len(entries)} entries do not fit. Raise the setting cache_gb."
@@ -126,13 +135,6 @@ def _speedup(packed: Packed) -> float | None:
     if speedup is not None and not (isinstance(speedup, (int, float)) and 0 < speedup < math.inf):
         raise ArchiveError(f"it gives {speedup!r} as a speed-up")
     return speedup
-
-
-def _publish(store: Store, packed: Packed) -> Entry:
-    try:
-        return store.publish(packed.key, packed.variant, packed.path, packed.meta)
-    except StoreError as error:
-        raise CommandError(str(error), FAILED) from error
 
 
 def _described(listing: list[Listed]) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """Numbers on the command line."""
 
 import argparse
-import math
 from collections.abc import Callable
 from typing import TypeVar
+
+from ..runtime.settings import LARGEST_NUMBER
 
 _Number = TypeVar("_Number", int, float)
 
@@ -14,11 +15,11 @@ def at_least(least: _Number) -> Callable[[str], _Number]:
     def read(text: str) -> _Number:
         try:
             number = type(least)(text)
-            if least <= number < math.inf:
+            if least <= number <= LARGEST_NUMBER:
                 return number
         except ValueError:
             pass
         kind = "a whole number" if isinstance(least, int) else "a number"
-        raise argparse.ArgumentTypeError(f"must be {kind}, {least:g} or more, and not {text!r}")
+        raise argparse.ArgumentTypeError(f"must be {kind} from {least:g} to {LARGEST_NUMBER:.0f}, and not {text!r}")
 
     return read

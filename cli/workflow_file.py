@@ -2,18 +2,19 @@
 
 import argparse
 import copy
-import json
 import re
 from pathlib import Path
 from typing import Any
 
-from ..runtime.json_errors import describe_json_error
+from ..runtime.json_files import JsonFileError, read_json
 from .context import CommandError
 
 Graph = dict[str, dict[str, Any]]
 Size = tuple[int, int]
 
 _COMPILE_NODES = ("KilnCompileModel", "KilnCompileVAE", "KilnCompileControlNet")
+_LARGEST_MB = 128
+"""Above the 100 MB that ComfyUI takes in a request."""
 _HOW_TO_EXPORT = "Open it in ComfyUI and choose Export (API) in the File menu."
 
 
@@ -25,15 +26,10 @@ def parse_size(text: str) -> Size:
 
 def read_workflow(path: Path) -> Graph:
     try:
-        if (data := path.read_bytes()).startswith(b"\x89PNG"):
-            raise CommandError(f"{path} is a picture, and this needs a workflow in the API's format. {_HOW_TO_EXPORT}")
-        content = json.loads(data)
-    except OSError as error:
-        raise CommandError(f"{path} cannot be read: {error.strerror}.") from error
-    except json.JSONDecodeError as error:
-        raise CommandError(f"{path} is not JSON: {describe_json_error(error)}") from error
-    except (ValueError, RecursionError) as error:
-        raise CommandError(f"{path} is not JSON: {error}.") from error
+        content = read_json(path, _LARGEST_MB)
+    except JsonFileError as error:
+        advice = f" {_HOW_TO_EXPORT}" if path.suffix.lower() == ".png" else ""
+        raise CommandError(f"{path} is not JSON that Kiln can use: {error}{advice}") from error
     if isinstance(content, dict) and isinstance(content.get("nodes"), list):
         raise CommandError(f"{path} is in the editor's format, and this needs the API's. {_HOW_TO_EXPORT}")
     # The body of a request to /prompt will do too.

@@ -18,6 +18,7 @@ from .artifacts.quarantine import CrashRecorder, fatal_artifacts
 from .blocks.block import Block
 from .builds.circuit_breaker import CircuitBreaker
 from .builds.failure_log import FailureLog
+from .builds.full_disks import FullDisks
 from .builds.jobs import JobList
 from .builds.queue import BuildQueue
 from .builds.retry import Retry
@@ -57,9 +58,10 @@ class Engine:
         history, breaker, runs = History(self.cache), CircuitBreaker(), self.cache.own.root / "runs"
         _announce_quarantines(runs, history, self.failures)
         self._recorder = CrashRecorder(runs)
-        self.library = Library(self.cache, self.temp, self._recorder)
+        self.library = Library(self.cache, self.temp)
         self._records = Records(self.library, history, breaker, self.failures)
         self.retry = Retry(history, breaker, self.failures, self._timer.clear)
+        self._full_disks = FullDisks(history, breaker, (self.temp, self.cache.own.root))
         self.queue = BuildQueue(self.jobs, host, self.settings.turn_after_s)
         runner = JobRunner(self.cache, self.library, history, breaker, self.failures, self.temp)
         self.builds = BuildThread(self.queue, runner)
@@ -79,11 +81,12 @@ class Engine:
         `kept_blocks` carries the blocks' descriptions from run to run. On a GPU, making them takes as long as a step.
         """
         self.retry.follow_command_line()
+        self._full_disks.retry_if_freed(host.prompt_id())
         self.library.drop_unused()
         self.queue.before_sampling(may_unload=may_unload)
         graphs, why_no_graphs = self._graphs_for(node, model)
         tallies, planner = Tallies(), Planner(node, self.settings, self._records, self.queue)
-        compiled = CompiledCalls(tallies, self._recorder, self.failures, graphs)
+        compiled = CompiledCalls(tallies, self.failures, graphs)
         kept_blocks = {} if kept_blocks is None else kept_blocks
         dispatch = Dispatch(node, planner, self.queue, self.failures, tallies, compiled, kept_blocks)
         heading = RunHeading(kind, type(model).__name__, node.in_force(self.settings), why_no_graphs)

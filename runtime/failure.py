@@ -12,7 +12,7 @@ _ADVICE = {
     "compiler": "Choose another backend, or report it with the reproducer. `kiln doctor` checks the installation.",
     "mismatch": "Choose another backend, or report it with the reproducer.",
     "unavailable": "`kiln doctor` lists what is missing and how to install it.",
-    "disk": "Free some disk space, or point the settings temp_dir and cache_dir at another disk.",
+    "disk": "Free some space, and the next prompt tries again. Or set temp_dir and cache_dir to another disk.",
 }
 _UNTRACED_ADVICE = "The block could not be traced. If the cause has passed, run `kiln retry`; if not, report it."
 _STAGES = {

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from .settings import DEFAULT, Settings
+from .settings import DEFAULT, LARGEST_NUMBER, Settings
 
 AUTO = "auto"
 MODES = ("background", "wait")
@@ -27,6 +27,9 @@ class Options:
     def __post_init__(self) -> None:
         if not (self.memory_gb == 0 or self.memory_gb >= LEAST_MEMORY_GB):
             raise ValueError(f"memory_gb is {self.memory_gb}. Use {LEAST_MEMORY_GB} or more, or 0 for automatic.")
+        # A value that comes over a link has not passed the widget's range.
+        if self.memory_gb > LARGEST_NUMBER:
+            raise ValueError(f"memory_gb is {self.memory_gb}. Use at most {LARGEST_NUMBER:.0f}.")
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
+LARGEST_MB = 128
+
 
 def call(url: str, body: object = None) -> Any:
     data = None if body is None else json.dumps(body).encode()
@@ -23,8 +25,12 @@ def call(url: str, body: object = None) -> Any:
 
 def read_graph(path: Path) -> dict[str, Any]:
     try:
+        if path.stat().st_size > LARGEST_MB << 20:
+            raise SystemExit(f"{path} is larger than the limit of {LARGEST_MB} MB.")
         graph = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except UnicodeDecodeError as error:
+        raise SystemExit(f"{path} cannot be read: save it as UTF-8.") from error
+    except (OSError, ValueError, RecursionError) as error:
         raise SystemExit(f"{path} cannot be read: {error}") from error
     if not isinstance(graph, dict) or "nodes" in graph:
         raise SystemExit(f"{path} is not in the API's format. In ComfyUI, choose Export (API) in the File menu.")

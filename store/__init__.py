@@ -1,18 +1,21 @@
 """The artifact cache: keys, atomic publishing, build locks, notes and eviction. See docs/cache.md."""
 
 from .archive import Packed, unpack_archive, write_archive
+from .catalogue import Catalogued
 from .claim import Claim
 from .entry import Entry, Listed
 from .errors import ArchiveError, StoreError
 from .identity import machine_id
 from .key import Key
 from .records import FORMAT_VERSION
+from .room import has_room
 from .scratch import Scratch, abandoned_scratch, sweep_scratch
 from .store import Store
 
 __all__ = [
     "FORMAT_VERSION",
     "ArchiveError",
+    "Catalogued",
     "Claim",
     "Entry",
     "Key",
@@ -22,6 +25,7 @@ __all__ = [
     "Store",
     "StoreError",
     "abandoned_scratch",
+    "has_room",
     "machine_id",
     "sweep_scratch",
     "unpack_archive",

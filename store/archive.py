@@ -37,10 +37,9 @@ class Packed:
     files: dict[str, dict[str, Any]]
     path: Path
 
-    def is_same_as(self, entry: Entry) -> bool:
-        if (entry.key, entry.variant, entry.meta) != (self.key, self.variant, self.meta):
-            return False
-        return Manifest.read(entry.path.parent).files == self.files
+    def is_same_as(self, manifest: Manifest) -> bool:
+        entry = manifest.entry
+        return (entry.key, entry.variant, entry.meta, manifest.files) == (self.key, self.variant, self.meta, self.files)
 
 
 def record_checksum(record: Mapping[str, Any]) -> str:
@@ -96,7 +95,10 @@ def unpack_archive(path: Path, folder: Path, max_bytes: int) -> list[Packed]:
 
 def _read_index(archive: zipfile.ZipFile, folder: Path) -> list[Packed]:
     if INDEX not in archive.namelist():
-        raise ArchiveError(f"it has no {INDEX} at its top, so `kiln cache export` did not write it")
+        raise ArchiveError(f"it has no {INDEX} at its top, so it is no export of Kiln's cache")
+    # zipfile counts back from the end of the file.
+    if any(member.header_offset < 0 for member in archive.infolist()):
+        raise ArchiveError("its beginning is missing, so it is only a part of a zip file")
     for name in archive.namelist():
         _check_name(name.removesuffix("/"))
     if archive.getinfo(INDEX).file_size > _LARGEST_INDEX_BYTES:

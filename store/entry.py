@@ -31,6 +31,10 @@ class Entry:
     path: Path
     meta: dict[str, Any] = field(compare=False)
 
+    def seems_present(self) -> bool:
+        """One look, which misses most damage, but not a manifest that is gone or cut to nothing."""
+        return bool(manifest_bytes(self.path.parent))
+
 
 @dataclass(frozen=True)
 class Listed:
@@ -113,6 +117,13 @@ def assemble(
     }
     write_record(folder / _MANIFEST, record)
     return Manifest.read(folder)
+
+
+def manifest_bytes(folder: Path) -> int | None:
+    """None if it has none."""
+    with suppress(OSError):
+        return (folder / _MANIFEST).stat().st_size
+    return None
 
 
 def relocated(entry: Entry, folder: Path) -> Entry:

@@ -26,7 +26,7 @@ _GPU_TUNING = (
 # An older torch has no `deterministic`. It would time reductions too, and the winner would decide the result's bits.
 _TUNING = _GPU_TUNING if torch.__version__ >= "2.10" else ()
 
-_RECIPES = {
+LADDERS = {
     "cpu": (Recipe("wrapper", tuple(f"rewrite.{name}=true" for name in REWRITES)), Recipe("aoti")),
     "cuda": (
         Recipe("wrapper", tuning=_TUNING, replayable=True, builds_without_card=not torch.version.hip),
@@ -41,7 +41,7 @@ def _recipes_for(target: str) -> list[Recipe]:
     if torch.version.cuda is None:
         raise UnsupportedError(f"Inductor needs a CUDA build of torch to build for {target}, though no card")
     # Tuning times kernels on the card.
-    return [replace(recipe, tuning=()) for recipe in _RECIPES["cuda"] if recipe.builds_without_card]
+    return [replace(recipe, tuning=()) for recipe in LADDERS["cuda"] if recipe.builds_without_card]
 
 
 def _architecture(device: torch.device) -> str:
@@ -53,9 +53,9 @@ class InductorBackend:
     def recipes(self, device: torch.device, target: str | None = None) -> Sequence[Recipe]:
         if target is not None:
             return _recipes_for(target)
-        if device.type not in _RECIPES:
+        if device.type not in LADDERS:
             raise UnsupportedError(f"Kiln's Inductor backend serves CPUs and CUDA or ROCm GPUs, not {device.type}")
-        return _RECIPES[device.type]
+        return LADDERS[device.type]
 
     def probe(self, device: torch.device, recipe: str) -> list[Missing]:
         return toolchain.missing_tools(device, recipe)

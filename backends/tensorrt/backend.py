@@ -24,6 +24,7 @@ RECIPES = (
     ),
     Recipe("plain", dynamic=False, calls_back=False),
 )
+LADDERS = {"cuda": RECIPES}
 
 
 class TensorRTBackend:

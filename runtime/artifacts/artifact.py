@@ -1,10 +1,10 @@
 """A store entry as the server uses it: its guards, its loaded program, and what it has earned in trust."""
 
 import math
-import shutil
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -49,7 +49,6 @@ class Artifact:
         self.casts: Casts = entry.meta.get("casts", {})
         self.written: list[int] = entry.meta.get("written", [])
         self.returned: Spec = frozen(entry.meta.get("returned", ()))
-        self.label = quarantine.label(entry.id, self.backend, self.region)
         self.program: backends.Program | None = None
         self.verified: dict[Hashable, Verification] = {}
         self.looked_up_at = time.monotonic()
@@ -66,13 +65,14 @@ class Artifact:
         if len(self.verified) > _SIZES_REMEMBERED:
             del self.verified[next(iter(self.verified))]
 
-    def load(self, device: torch.device, temp: Path) -> None:
+    def load(self, device: torch.device, temp: Path, copy_out: Callable[[Entry, Path], None]) -> None:
         """From a private copy: eviction or damage in the cache must never reach code that is mapped."""
         self._copy = Scratch(temp)
         try:
-            folder = Path(shutil.copytree(self.entry.path, self._copy.path / "a", copy_function=shutil.copyfile))
-            folder.chmod(0o700)
-            self.program = backends.backend(self.backend).load(folder, self.entry.meta["handle"], device)
+            copy_out(self.entry, folder := self._copy.path / "a")
+            load = partial(backends.backend(self.backend).load, folder, self.entry.meta["handle"])
+            label = quarantine.label(self.entry.id, self.backend, self.region)
+            self.program = quarantine.marked(quarantine.marked(load, label)(device), label)
         except BaseException:
             self.drop_files()
             raise

@@ -114,6 +114,15 @@ class History:
                 store.delete_note(kind, name, local=local)
         return count
 
+    def disk_failures(self) -> list[str]:
+        """The names of those that a full disk caused."""
+        notes = list(self._unwritten.items())
+        return [name for (kind, name), note in notes if kind == _FAILED and note["failure"]["kind"] == "disk"]
+
+    def forget_disk_failures(self) -> None:
+        for name in self.disk_failures():
+            self._unwritten.pop((_FAILED, name), None)
+
     def forget_unwritten(self) -> None:
         self._unwritten.clear()
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from ...store import Entry, Key
-from . import quarantine
+from ...store import Entry, Key, StoreError, has_room
+from ...watchdog import reports_full_disk
 from .artifact import Artifact
 from .cache import Cache
 
@@ -16,14 +16,8 @@ _UNUSED_S = 3600
 
 
 class Library:
-    def __init__(
-        self,
-        cache: Cache,
-        temp: Path,
-        recorder: quarantine.CrashRecorder,
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
-        self._cache, self._temp, self._recorder, self._clock = cache, temp, recorder, clock
+    def __init__(self, cache: Cache, temp: Path, clock: Callable[[], float] = time.monotonic) -> None:
+        self._cache, self._temp, self._clock = cache, temp, clock
         self._held: dict[str, tuple[Artifact, float]] = {}
         """By entry id, with the time at which a run last asked for it. The latest comes last."""
         self._built_here: set[str] = set()
@@ -53,14 +47,15 @@ class Library:
         return artifact
 
     def load(self, artifact: Artifact, device: torch.device) -> None:
-        """Raises whatever the backend raises."""
+        """Raises StoreError if there is no room for its private copy, and whatever the backend raises."""
         if artifact.program is not None:
             return
-        self._recorder.running[:] = artifact.label
         try:
-            artifact.load(device, self._temp)
-        finally:
-            self._recorder.running[:] = quarantine.NOTHING
+            artifact.load(device, self._temp, self._cache.own.copy_out)
+        except OSError as error:
+            if not has_room(self._temp) or reports_full_disk(str(error)):
+                raise StoreError(f"the disk that holds {self._temp} is full", disk_full=True) from error
+            raise
         self._loaded.add(artifact.entry.id)
 
     def note_built(self, entry: Entry) -> None:
@@ -73,7 +68,7 @@ class Library:
     def drop_unused(self) -> None:
         """Let go of those that left the cache, that no run has wanted for an hour, and of the oldest past a limit."""
         for age, (artifact, used_at) in enumerate(reversed(list(self._held.values()))):
-            if age >= _MOST_HELD or self._clock() - used_at > _UNUSED_S or not artifact.entry.path.exists():
+            if age >= _MOST_HELD or self._clock() - used_at > _UNUSED_S or not artifact.entry.seems_present():
                 artifact.drop_files()
                 del self._held[artifact.entry.id]
 

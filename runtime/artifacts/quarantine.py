@@ -1,52 +1,57 @@
 """Lets the next start tell whether the server died inside an artifact.
 
-While an artifact runs, its name stands in a mapped file, and the fault handler writes to a second one. Only both
-together count: a shutdown or an outside kill leaves no fault, and a crash elsewhere leaves no name.
+An artifact is called through a function that bears its name, so the stacks that the fault handler writes show it. A
+shutdown or an outside kill leaves no stacks, and a crash elsewhere leaves no name. That costs no system call, and needs
+no mapped file, a write to which kills the process once the disk is full or the file is cut.
 """
 
 import atexit
 import contextlib
 import faulthandler
-import mmap
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
+from urllib.parse import quote, unquote
 
 from ...store import Scratch, abandoned_scratch, sweep_scratch
 from ..failure import Failure
 
-_RUNNING, _FAULT = "running", "fault.txt"
-_LABEL_BYTES = 256
+_FAULT = "fault.txt"
 _FAULT_HEADING = re.compile(r"(?:Fatal Python error|Windows fatal exception): (.+)")
-NOTHING = bytes(_LABEL_BYTES)
+_MARK = re.compile(r" in <kiln artifact (\S+) (\S+) ([^\s>]+)")
+
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
 
 
-def label(entry_id: str, backend: str, region: str) -> bytes:
-    return f"{entry_id} {backend} {region}".encode()[:_LABEL_BYTES].ljust(_LABEL_BYTES, b"\0")
+def label(entry_id: str, backend: str, region: str) -> str:
+    return f"<kiln artifact {entry_id} {backend} {quote(region)}>"
+
+
+def marked(function: Callable[[_In], _Out], label: str) -> Callable[[_In], _Out]:
+    """The same, with a frame named `label` on the stack while it runs."""
+
+    def call(argument: _In) -> _Out:
+        return function(argument)
+
+    call.__code__ = call.__code__.replace(co_name=label)
+    return call
 
 
 class CrashRecorder:
     def __init__(self, parent: Path) -> None:
-        self.running: mmap.mmap | bytearray = bytearray(NOTHING)
-        """Assign a label to `running[:]`. That costs no system call, and outlives the process."""
         self._fault: int | None = None
         self._depth = 0
         self._scratch: Scratch | None = None
         with contextlib.suppress(OSError, ValueError):  # Rendering goes on without it.
             self._scratch = Scratch(parent)
             atexit.register(self._scratch.remove)
-            with (self._scratch.path / _RUNNING).open("w+b") as file:
-                file.write(NOTHING)
-                file.flush()
-                self.running = mmap.mmap(file.fileno(), _LABEL_BYTES)
             self._fault = os.open(self._scratch.path / _FAULT, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 
     def close(self) -> None:
-        running, self.running = self.running, bytearray(NOTHING)
-        if isinstance(running, mmap.mmap):
-            running.close()
         if self._fault is not None:
             os.close(self._fault)
             self._fault = None
@@ -61,7 +66,8 @@ class CrashRecorder:
             yield
             return
         was_enabled = faulthandler.is_enabled()
-        faulthandler.enable(self._fault, all_threads=False)
+        # The thread that faults may be one of a kernel's pool, which has no Python stack.
+        faulthandler.enable(self._fault, all_threads=True)
         self._depth += 1
         try:
             yield
@@ -80,9 +86,11 @@ def fatal_artifacts(parent: Path) -> list[tuple[str, Failure, str]]:
     found = []
     for folder in abandoned_scratch(parent):
         with contextlib.suppress(OSError, ValueError):
-            entry_id, backend, region = (folder / _RUNNING).read_bytes().rstrip(b"\0").decode().split(" ")
             stacks = (folder / _FAULT).read_text(encoding="utf-8", errors="replace")
-            if fault := _FAULT_HEADING.search(stacks):
+            # Those before the last were handled.
+            *_, fault = None, *_FAULT_HEADING.finditer(stacks)
+            if fault and (mark := _MARK.search(stacks, fault.end())):
+                entry_id, backend, region = map(unquote, mark.groups())
                 cause = f"the server died inside it last time ({fault[1].strip()}), so the artifact is in quarantine"
                 advice = "Choose another backend, or run `kiln retry` to build it anew."
                 found.append((entry_id, Failure("crash", backend, region, "run", cause, advice), stacks))

@@ -30,6 +30,9 @@ class CircuitBreaker:
             return None
         return failure
 
+    def stopped_by(self, kind: str) -> list[str]:
+        return [backend for backend, (failure, _) in list(self._tripped.items()) if failure.kind == kind]
+
     def note_failure(self, failure: Failure, circumstances: Circumstances) -> None:
         """Of a whole request, with every attempt made."""
         if is_general(failure):

@@ -19,13 +19,14 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, ValidationError, crea
 from ... import __version__
 from ...contract import messages
 from ..failure import Failure
-from ..json_errors import describe_json_error
+from ..json_files import JsonFileError, read_json
 from .worker_process import PACK_ROOT, Answer
 
 REPRODUCER_FORMAT = 1
 RECORD = "reproducer.json"
 VERSIONS = "versions.json"
 _KEPT = 50
+_LARGEST_RECORD_MB = 64
 _PACKAGES = ("torch", "triton", "triton-windows", "iree-base-compiler", "iree-base-runtime", "torch-tensorrt")
 _ROWS = list[list[Any]]
 _FORM = {
@@ -150,16 +151,12 @@ def _commands(task: messages.BuildTask, name: str, log: str) -> str:
 
 def read_reproducer(path: Path) -> dict[str, Any]:
     """`path` is a reproducer's record. Raises ValueError with the reason if it cannot be replayed."""
+    if not path.exists():
+        raise ValueError(f"{path.parent} is not a reproducer: it has no {path.name}.")
     try:
-        record = messages.read(path)
-    except OSError as error:
-        raise ValueError(
-            f"{path.parent} is not a reproducer: {path.name} cannot be read ({error.strerror})."
-        ) from error
-    except json.JSONDecodeError as error:
-        raise ValueError(f"{path} is damaged: {describe_json_error(error)}") from error
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is damaged: {error}.") from error
+        record = read_json(path, _LARGEST_RECORD_MB)
+    except JsonFileError as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
     if not isinstance(record, dict) or "format" not in record:
         raise ValueError(f"{path} is not the {RECORD} of a reproducer.")
     if record["format"] != REPRODUCER_FORMAT:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...backends.source import checkout_digest
 from ...contract import messages
-from ...store import Scratch
+from ...store import Scratch, has_room
 from ...watchdog import Child, Limits, Outcome, Usage, available_memory
 
 PACK_ROOT = Path(__file__).resolve().parents[2]
@@ -122,6 +122,10 @@ class WorkerProcess:
             answer.kind, answer.cause = record["failure"]["kind"], record["failure"]["detail"]
         else:
             answer.record = record
+        # A full disk fails a worker in any number of ways, none of which should be remembered against the block.
+        if answer.kind not in (None, "cancelled") and (answer.kind == "disk" or not has_room(self._scratch.path)):
+            answer.kind = "disk"
+            answer.cause = f"the disk that holds {self._scratch.path.parent} is full ({answer.cause.rstrip('.')})"
         return answer
 
     def close(self) -> None:

@@ -8,8 +8,8 @@ from ...store import Store
 
 def inventory(store: Store) -> dict[str, Any]:
     sizes: dict[tuple[str, str], list[int]] = defaultdict(list)
-    for listed in store.listing():
-        parts = listed.entry.key.parts
+    for listed in store.overview():
+        parts = listed.key.parts
         sizes[parts["region"], parts["backend"]].append(listed.size_bytes)
     return {
         "entries": sum(map(len, sizes.values())),

@@ -12,7 +12,7 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def metrics_text(library: Library, region_calls: Mapping[str, int], jobs: list[Job], store: Store) -> str:
-    entries = store.listing()
+    entries = store.overview()
     calls = {_labels(path=path): count for path, count in region_calls.items()}
     # A series that is absent until its first job would make alerts on it see no data.
     states = Counter({_labels(backend=name, state=state): 0 for name in backends.NAMES for state in STATES})

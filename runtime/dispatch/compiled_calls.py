@@ -15,7 +15,6 @@ from ...contract.comparison import ROUNDING_LAYERS, all_finite
 from .. import host
 from ..artifacts.artifact import Artifact, Verification
 from ..artifacts.guards import Options
-from ..artifacts.quarantine import CrashRecorder
 from ..blocks.block import Block
 from ..blocks.call import Call
 from ..blocks.swap import Forward
@@ -48,10 +47,8 @@ class PlannedCall:
 
 
 class CompiledCalls:
-    def __init__(
-        self, tallies: Tallies, recorder: CrashRecorder, failures: FailureLog, graphs: CudaGraphs | None
-    ) -> None:
-        self._tallies, self._recorder, self._failures, self._graphs = tallies, recorder, failures, graphs
+    def __init__(self, tallies: Tallies, failures: FailureLog, graphs: CudaGraphs | None) -> None:
+        self._tallies, self._failures, self._graphs = tallies, failures, graphs
         self.checks_results = True
         """Off once eager has been seen to give NaN too."""
         self._compared: Counter[Artifact] = Counter()
@@ -203,7 +200,7 @@ class CompiledCalls:
         graphs = self._graphs if plan.only_launches and not planned.step.is_audit else None
         planned.step.launched.append(plan)
         try:
-            return execute(plan.artifact, planned.call, planned.block, options, self._recorder, graphs)
+            return execute(plan.artifact, planned.call, planned.block, options, graphs)
         except (Uncompilable, host.Interrupt):
             raise
         except Exception as error:

@@ -14,7 +14,6 @@ from ...contract.clock import synchronised_clock
 from ...contract.comparison import Comparison, all_finite, compare
 from ...contract.values import decode, encode
 from .. import host
-from ..artifacts import quarantine
 from ..artifacts.artifact import Artifact
 from ..artifacts.guards import Options
 from ..blocks.block import Block
@@ -29,7 +28,6 @@ def execute(
     call: Call,
     block: Block,
     options: Options,
-    recorder: quarantine.CrashRecorder,
     graphs: CudaGraphs | None,
 ) -> Sequence[torch.Tensor]:
     """The artifact's flat outputs. The call's own tensors are left as they are."""
@@ -40,12 +38,10 @@ def execute(
     try:
         with weights.looking():
             inputs = as_program_inputs(call.tensors, weights.take(after_use))
-            recorder.running[:] = artifact.label
             if graphs is None:
                 return artifact.program(inputs)
             return graphs.run(artifact.program, call.layout, inputs, len(call.tensors))
     finally:
-        recorder.running[:] = quarantine.NOTHING
         CALL_OPTIONS.reset(tokens[0])
         CALL_LAYERS.reset(tokens[1])
         CALL_BLOCK.reset(tokens[2])

@@ -9,7 +9,7 @@ from ...contract import digest
 from ...contract.messages import BuildTask, Request
 from ...contract.sizes import sizes_fit
 from ...contract.values import Spec
-from ...store import Entry, Key
+from ...store import Entry, Key, StoreError
 from .. import host
 from ..artifacts.artifact import Artifact
 from ..artifacts.guards import Options, changed_attribute, patch_names
@@ -181,8 +181,10 @@ class Candidate:
         """Raises FileNotFoundError if another process has just evicted it."""
         try:
             self._records.library.load(artifact, self.config.device)
+        except StoreError as error:
+            return Failure("disk", artifact.backend, artifact.region, "load", str(error))
         except Exception as error:
-            if not artifact.entry.path.exists():
+            if not artifact.entry.seems_present():
                 raise FileNotFoundError(artifact.entry.path) from error
             cause = f"{type(error).__name__}: {error}"
             # Neither a lack of memory nor a missing runtime is the artifact's fault.

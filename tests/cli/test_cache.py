@@ -8,7 +8,7 @@ import pytest
 from comfyui_kiln.runtime.artifacts.cache import GB, Cache
 from comfyui_kiln.runtime.artifacts.history import History
 from comfyui_kiln.runtime.failure import Failure
-from comfyui_kiln.runtime.settings import Settings
+from comfyui_kiln.runtime.settings import Settings, load_settings
 from comfyui_kiln.store import Store
 from comfyui_kiln.store.archive import INDEX, record_checksum
 from store.samples import ROOMY, hits, key_of, publish
@@ -80,11 +80,55 @@ def test_prune_deletes_what_its_dry_run_names(kiln, store, options, gone):
     assert [name for name in ("new", "middle", "old") if not hits(store, name)] == gone
 
 
-@pytest.mark.parametrize("size", ["-1", "nan", "2GB"])
+@pytest.mark.parametrize("size", ["-1", "nan", "2GB", "1e300"])
 def test_prune_refuses_a_size_that_is_none(kiln, store, size):
     code, _, complaint = kiln("cache", "prune", f"--max-gb={size}")
     assert (code, len(store.listing())) == (2, 3)
     assert "must be a number" in complaint
+
+
+@pytest.mark.parametrize("command", [["prune"], ["prune", "--max-gb", 0], ["import", "out.zip"]], ids=str)
+def test_nothing_is_deleted_while_the_settings_cannot_be_read(kiln, store, tmp_path, monkeypatch, command):
+    assert kiln("cache", "export", "out.zip")[0] == 0
+    (tmp_path / "settings.json").write_text('{"cache_gb": 100,}')
+    monkeypatch.setenv("KILN_SETTINGS", str(tmp_path / "settings.json"))
+    code, answer, _ = kiln("cache", *command, "--json")
+    assert (code, len(store.listing())) == (2, 3)
+    assert "settings.json was not used: line 1" in json.loads(answer)["error"]
+
+
+@pytest.mark.parametrize(("text", "left"), [("{}", 1), ("{,}", 2)])
+def test_a_server_evicts_only_if_it_could_read_its_settings(tmp_path, text, left):
+    (tmp_path / "settings.json").write_text(text)
+    own = Cache(load_settings(tmp_path, {"KILN_CACHE_GB": "0.001"}), tmp_path, tmp_path).own
+    for name in "ab":
+        publish(own, tmp_path / "sources", name, size=700_000)
+    assert len(own.listing()) == left
+
+
+def test_a_server_starts_though_no_folder_takes_a_file(tmp_path):
+    (blocked := tmp_path / "file").touch()
+    settings = Settings()
+    assert Cache(settings, blocked / "cache", blocked / "temp").lookup(key_of("new")) == []
+    assert "cannot be written" in settings.problems[0]
+
+
+def test_an_entry_that_is_cut_after_its_lookup_is_never_handed_to_a_loader(store, tmp_path, caplog):
+    cache = Cache(Settings(), store.root, tmp_path)
+    (entry,) = cache.lookup(key_of("new"))
+    cache.own.copy_out(entry, tmp_path / "whole")
+    os.truncate(entry.path / "model.so", 100)
+    with pytest.raises(FileNotFoundError):
+        cache.own.copy_out(entry, tmp_path / "cut")
+    assert (tmp_path / "whole" / "model.so").stat().st_size == 100_000
+    assert not entry.seems_present() and f"{entry.path / 'model.so'} has the wrong size" in caplog.text
+
+
+def test_import_names_an_archive_that_lacks_its_beginning(kiln, second, tmp_path):
+    (tmp_path / "end.zip").write_bytes((tmp_path / "out.zip").read_bytes()[1000:])
+    code, _, complaint = kiln("cache", "import", "end.zip")
+    assert (code, second.listing()) == (2, [])
+    assert "end.zip: its beginning is missing" in complaint
 
 
 def test_import_brings_entries_and_timings_and_warns(kiln, second):

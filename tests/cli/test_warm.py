@@ -113,16 +113,25 @@ def test_the_editors_format_is_refused_with_the_way_to_export(kiln):
     [
         (b"", "is not JSON"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "is a picture"),
+        ('{\n"1": "café"}'.encode("cp1252"), "line 2 is not in UTF-8"),
+        (b'{"1": ' + b"[" * 600 + b"]" * 600 + b"}", "more than 100 levels"),
         (b"[1]", "is not a workflow"),
         (b'{"7": {"inputs": {}}}', 'node "7"'),
         (json.dumps(workflow("wan")).encode(), "no Kiln compile node"),
     ],
-    ids=["empty", "picture", "list", "no class", "no Kiln"],
+    ids=["empty", "picture", "cp1252", "nested", "list", "no class", "no Kiln"],
 )
 def test_what_is_no_workflow_is_refused_before_comfyui_starts(kiln, tmp_path, content, cause):
     (tmp_path / "file.json").write_bytes(content)
     code, progress, complaint = kiln("warm", "file.json")
-    assert (code, progress) == (2, "") and cause in complaint
+    assert (code, progress) == (2, "") and cause in complaint and "file.json" in complaint
+
+
+def test_a_huge_workflow_is_refused_unread(kiln, tmp_path):
+    with (tmp_path / "file.json").open("wb") as file:
+        file.truncate(129 << 20)
+    code, _, complaint = kiln("warm", "file.json")
+    assert code == 2 and "limit of 128 MB" in complaint
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -51,8 +51,7 @@ class Bench:
         self.fails, self.records, self.speedups = {}, {}, {"inductor": 2.0, "iree": 1.5}
         """By block class, a kind of failure and its stage. By backend, what replaces a built record, and its speed."""
         self.jobs, self.cache, breaker = JobList(), Cache(self.settings, folder / "cache", folder), CircuitBreaker()
-        recorder = types.SimpleNamespace(running=bytearray())
-        self.library, self.history = Library(self.cache, folder, recorder, self.clock), History(self.cache)
+        self.library, self.history = Library(self.cache, folder, self.clock), History(self.cache)
         failures = FailureLog(self.jobs, folder / "cache", folder)
         self._records = Records(self.library, self.history, breaker, failures)
         self.retry = Retry(self.history, breaker, failures, lambda: None)

@@ -130,7 +130,8 @@ def test_other_failures_are_told_apart(bench, fault, kind, words):
     twins = bench.render()
     assert twins.failures[0]["kind"] == kind
     assert words in twins.failures[0]["message"]
-    assert bench.render().jobs == []
+    # The disk has room, so the next prompt tries again.
+    assert [failure["kind"] for failure in bench.render().failures] == ["disk"] * (kind == "disk")
 
 
 def test_a_memory_cap_is_enforced_and_a_higher_one_tried(bench):

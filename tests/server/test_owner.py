@@ -19,7 +19,7 @@ def test_every_setting_shows_its_effect_and_origin_in_folders_of_any_name(cold, 
     temp.mkdir()
     file = folder / "user" / "__kiln" / "settings.json"
     file.parent.mkdir(parents=True)
-    settings = {"version": 1, "cache_dir": str(cache), "timeout_s": 300, "cache_gigs": 5, "mode": "cache_only"}
+    settings = {"version": 1, "cache_dir": str(cache), "timeout_s": 300, "cache_gigs": 5, "mode": "cached"}
     file.write_bytes(codecs.BOM_UTF8 + json.dumps(settings, indent=1).replace("\n", "\r\n").encode())
 
     with start_server(folder, env={"KILN_STALL_S": "77", "TMPDIR": temp, "TEMP": temp}) as server:
