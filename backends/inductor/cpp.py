@@ -17,23 +17,26 @@ _QUIET = "-w"  # torch's headers give thousands of warnings, which take time and
 
 _PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>\n"
 
-_PREAMBLE = """#include <string>
+_STEPS = Path(__file__).parent / "cpu" / "kernels" / "steps.h"
 
-#ifdef _WIN32
-#define KILN_ENTRY extern "C" __declspec(dllexport) const char*
-#else
-#define KILN_ENTRY extern "C" __attribute__((visibility("default"))) const char*
-#endif
+_PREAMBLE = """#include <cstring>
+#include <string>
+
+static inline double kiln_double(int64_t word) {
+  double value;
+  std::memcpy(&value, &word, sizeof value);
+  return value;
+}
 
 // An exception that reached ctypes would end the process.
 template <typename Body>
-static const char* message_of_failure(Body body) {
+static const char* message_of_failure(const char* kernel, Body body) {
   static thread_local std::string message;
   try {
     body();
     return nullptr;
   } catch (const std::exception& error) {
-    message = error.what();
+    message = std::string(kernel) + ": " + error.what();
     return message.c_str();
   }
 }
@@ -60,7 +63,8 @@ class Compiler(ThreadPoolExecutor):
         if header is not None and header.exception() is None:
             compiled = header.result()
             options.precompiled_header = f"../{compiled.parent.name}/{compiled.stem}"
-        return self._start({"fused.cpp": _PREFIX + _PREAMBLE + kernels}, "fused.cpp", "library", options)
+        source = _PREFIX + _STEPS.read_text(encoding="utf-8") + _PREAMBLE + kernels
+        return self._start({"fused.cpp": source}, "fused.cpp", "library", options)
 
     def _start(
         self, files: Mapping[str, str], main: str, stem: str, options: cpp_builder.BuildOptionsBase

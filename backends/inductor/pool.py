@@ -1,5 +1,6 @@
 """CPU buffers whose pages stay mapped between calls: faulting in fresh ones can cost as much as filling them."""
 
+import math
 import mmap
 import sys
 import threading
@@ -16,6 +17,15 @@ SEGMENT_BYTES = 1 << 30
 
 SMALLEST_POOLED_BYTES = 1 << 16
 """malloc already reuses smaller blocks."""
+
+
+def extent(size: Sequence[int], stride: Sequence[int]) -> int:
+    """The number of elements from a tensor's first to its last."""
+    return 0 if 0 in size else 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+
+
+def dense_strides(size: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(max(length, 1) for length in size[index + 1 :]) for index in range(len(size)))
 
 
 class _Lease(NamedTuple):
@@ -63,10 +73,10 @@ class Pool:
         self._lock = threading.Lock()
 
     def empty(self, size: Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        return self.empty_strided(size, torch.empty(size, device="meta").stride(), dtype)
+        return self.empty_strided(size, dense_strides(size), dtype)
 
     def empty_strided(self, size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        count = 0 if 0 in size else 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
+        count = extent(size, stride)
         if count * dtype.itemsize < SMALLEST_POOLED_BYTES:
             return torch.empty_strided(size, stride, dtype=dtype, device="cpu")
         window = self._lease(-(-count * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE)

@@ -17,7 +17,7 @@ _COMMON = {
 }
 
 _WRAPPER = {
-    "allow_buffer_reuse": False,  # it keeps a dead buffer until one of the same size is needed; the pool does better
+    "allow_buffer_reuse": False,  # it keeps a dead buffer until one of the same size is needed; a plan does better
     "cpp.descriptive_names": False,
     "graph_partition": False,
     "triton.autotune_pointwise": False,

@@ -45,6 +45,8 @@ def _launcher(name: str, compiled: Any) -> str:
         for index, argument in enumerate(kernel.arg_names)
         if index not in kernel.full_constexprs and argument not in absent
     ]
+    # Given a tensor, the launcher would ask the driver about its address.
+    passed = [f"{name}.data_ptr()" if kind == "O" else name for name, kind in zip(passed, kernel.arg_tys, strict=True)]
     # Triton appends pointers to scratch memory, which these kernels do not use.
     scratch = 2 if torch.version.hip else kernel.has_global_scratch + getattr(kernel, "has_profile_scratch", 0)
     grid = GridExpr.from_meta(compiled.inductor_meta, compiled.config)

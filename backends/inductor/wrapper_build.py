@@ -57,7 +57,7 @@ def build_wrapper(job: Build, rewrites: Collection[str]) -> Handle:
         job.on_stage("compile: kernels")
         fused = compiler.fused_library(source.cpp, header) if source.kernels else None
         on_gpu = [compile_triton(name, code, job.folder) for name, code in source.triton.items()]
-        python = "\n".join([*(launcher for _, launcher in on_gpu), source.python])
+        python = "\n".join([*(launcher for _, launcher in on_gpu), source.python, _planning(job)])
         (job.folder / WRAPPER_FILE).write_text(python, encoding="utf-8")
         return {
             "kernels": source.kernels,
@@ -65,6 +65,12 @@ def build_wrapper(job: Build, rewrites: Collection[str]) -> Handle:
             "tuned": tuned and _copy_library(tuned.result(), job.folder, "tuned"),
             "binaries": [binary for binary, _ in on_gpu],
         }
+
+
+def _planning(job: Build) -> str:
+    inputs = [node.meta["val"] for node in job.program.graph.find_nodes(op="placeholder")]
+    varying = [index for index, tensor in enumerate(inputs) if not all(isinstance(size, int) for size in tensor.shape)]
+    return f"call = planned(call, varying={varying})\n"
 
 
 def _lower(graph: torch.fx.GraphModule, folder: Path) -> WrapperSource:
@@ -79,7 +85,8 @@ def _lower(graph: torch.fx.GraphModule, folder: Path) -> WrapperSource:
     # torch 2.16 writes Triton kernels into the module as code, with helpers renamed, and keeps the originals here.
     defined = getattr(lowering.wrapper_code, "kernel_sources", {})
     gpu_kernels = {name: source for name, (_, source) in defined.items()}
-    return split_module(generated, {*wrapper_globals(), *lowering.constants}, gpu_kernels)
+    dtypes = {buffer.get_name(): str(buffer.get_dtype()) for buffer in lowering.buffers if buffer.has_tensor_output()}
+    return split_module(generated, {*wrapper_globals(), *lowering.constants}, gpu_kernels, dtypes)
 
 
 def _copy_library(built: Path, folder: Path, stem: str) -> str:

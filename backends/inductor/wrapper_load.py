@@ -1,5 +1,6 @@
 """Runs Inductor's Python wrapper without Inductor: the names that its header would import are supplied here."""
 
+import functools
 import math
 import types
 from importlib.machinery import SourceFileLoader
@@ -13,7 +14,8 @@ from ..interface import Handle, Program
 from ..opaque_call import call_out
 from ..opaque_linear import call_layer
 from .cpu.calls import NAMESPACE, Kernels
-from .library import Library
+from .library import Entry, open_library, step_runner
+from .plan.planned import planned
 from .pool import POOL
 
 WRAPPER_FILE = "wrapper.py"
@@ -76,12 +78,14 @@ def _gpu_globals(folder: Path, binaries: list[dict[str, Any]], device: torch.dev
 def load_wrapper(folder: Path, handle: Handle, device: torch.device) -> Program:
     module = types.ModuleType("kiln_wrapper")
     names = vars(module)
-    names.update(wrapper_globals())
+    names.update(wrapper_globals(), planned=functools.partial(planned, on_gpu=device.type != "cpu"))
     if handle["kernels"]:
-        library = Library(folder / handle["fused"])
-        names.update({name: library.function(name) for name in handle["kernels"]})
+        library = open_library(folder / handle["fused"])
+        names.update({name: Entry(library, name, kinds) for name, kinds in handle["kernels"].items()})
+        names["run_steps"] = step_runner(library)
     if handle["tuned"]:
         names[NAMESPACE] = Kernels(folder / handle["tuned"])
+        names["run_steps"] = names[NAMESPACE].run_steps
     if handle["binaries"]:
         names.update(_gpu_globals(folder, handle["binaries"], device))
     if (folder / CONSTANTS_FILE).exists():

@@ -14,7 +14,10 @@ from torch.nn import functional
 from comfyui_kiln.backends import UnsupportedError
 from comfyui_kiln.backends.attention import as_sdpa, attention
 from comfyui_kiln.backends.inductor.cpp import Compiler
+from comfyui_kiln.backends.inductor.cpu import calls
 from comfyui_kiln.backends.inductor.flags import REWRITES
+from comfyui_kiln.backends.inductor.library import step_runner
+from comfyui_kiln.backends.inductor.pool import POOL
 from comfyui_kiln.backends.inductor.processor import this_processor
 from comfyui_kiln.worker.precision import lower_precision
 from inductor.programs import BACKEND, BLOCK_DYNAMIC, CPU, block, block_inputs, build, error, export, weight
@@ -55,6 +58,41 @@ def worst_error(program, function, inputs):
 @pytest.mark.parametrize("sizes", [(2, 9, 7, 5), (3, 2, 2, 2), (5, 70, 33, 130)])
 def test_seen_and_unseen_sizes_match_eager(artifact, sizes):
     assert worst_error(artifact.load(), block, block_inputs(*sizes)) < 1e-5
+
+
+@pytest.mark.skipif(not this_processor().is_x86, reason="torch's own kernels are called from Python")
+@pytest.mark.parametrize("artifact", ["wrapper"], indirect=True)
+def test_a_call_allocates_its_results_and_one_arena_and_enters_c_once(artifact, monkeypatch):
+    allocated, entered = [], []
+
+    def allocate(size, stride, dtype):
+        allocated.append(size)
+        return torch.empty_strided(size, stride, dtype=dtype)
+
+    def counted_runner(library):
+        return lambda *tables: entered.append(library) or step_runner(library)(*tables)
+
+    monkeypatch.setattr(POOL, "empty_strided", allocate)
+    monkeypatch.setattr(calls, "step_runner", counted_runner)
+    program, inputs, threads = artifact.load(), block_inputs(2, 20, 20), torch.get_num_threads()
+    try:
+        # More threads need larger workspaces.
+        for count in (1, 1, 3):
+            torch.set_num_threads(count)
+            allocated.clear(), entered.clear()
+            assert worst_error(program, block, inputs) < 1e-5
+            assert (len(allocated), len(entered)) == (3, 1)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_a_failed_check_within_a_kernel_is_an_exception(tmp_path):
+    inputs = [torch.randn(5), torch.tensor([0, 4])]
+    flags = ["cpp.dynamic_threads=false"]  # no exception can leave an OpenMP region
+    run = Artifact(tmp_path, build(export(lambda x, at: [x[at]], inputs), inputs, "wrapper", tmp_path, flags)).load()
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        run([inputs[0], torch.tensor([0, 5])])
+    assert torch.equal(run(list(inputs))[0], inputs[0][[0, 4]])
 
 
 def test_a_weight_changed_in_place_is_followed(artifact):

@@ -2,13 +2,13 @@
 
 import ctypes
 import math
-import struct
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
 from ...attention import broadcastable_mask
+from ..library import pack_words, step_runner
 from ..pool import POOL
 
 NAMESPACE = "kiln_cpu"
@@ -36,7 +36,10 @@ def _layer_data(*tensors: torch.Tensor | None) -> list[int]:
 
 
 def _heads_data(tensor: torch.Tensor | None) -> tuple[int, ...]:
-    return (*_data(tensor), *((0, 0, 0) if tensor is None else tensor.stride()[:3]))
+    """A dimension of one is broadcast."""
+    if tensor is None:
+        return (0,) * 5
+    return (*_data(tensor), *(0 if tensor.shape[index] == 1 else tensor.stride(index) for index in range(3)))
 
 
 def _with_dense_rows(tensor: torch.Tensor) -> torch.Tensor:
@@ -51,12 +54,15 @@ def convolved_size(
 
 
 class Kernels:
+    """A launch plan traces these methods with stand-ins for tensors, and overrides `_empty` and `_run`."""
+
     def __init__(self, library: Path) -> None:
         self._library = ctypes.CDLL(str(library.resolve()))
         for name in ("kiln_linear", "kiln_int8_linear", "kiln_convolution", "kiln_winograd", "kiln_attention"):
             kernel = getattr(self._library, name)
             kernel.argtypes = (ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64)
             kernel.restype = ctypes.c_int64
+        self.run_steps = step_runner(self._library)
 
     def linear(self, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         return self._linear("kiln_linear", rows, weight, bias)
@@ -72,13 +78,13 @@ class Kernels:
         stride: Sequence[int],
         padding: Sequence[int],
     ) -> torch.Tensor:
-        out = POOL.empty(convolved_size(image, weight, stride, padding), image.dtype)
+        out = self._empty(convolved_size(image, weight, stride, padding), image.dtype)
         geometry = (*weight.shape[2:], *stride, *padding)
         suits_winograd = (
             geometry[:4] == (3, 3, 1, 1) and max(padding) <= 1 and weight.shape[1] >= _FEWEST_WINOGRAD_INPUTS
         )
         name = "kiln_winograd" if suits_winograd else "kiln_convolution"
-        self._run(name, out, *_layer_data(out, image, weight, bias), *image.shape, *out.shape[1:], *geometry)
+        self._fill(name, out, *_layer_data(out, image, weight, bias), *image.shape, *out.shape[1:], *geometry)
         return out
 
     def attention(
@@ -92,24 +98,32 @@ class Kernels:
     ) -> torch.Tensor:
         q, k, v = map(_with_dense_rows, (q, k, v))
         batch, heads, queries, width = q.shape
-        out = POOL.empty((batch, queries, heads, v.shape[3]), q.dtype)
+        out = self._empty((batch, queries, heads, v.shape[3]), q.dtype)
         if mask is not None:
-            mask = broadcastable_mask(_with_dense_rows(mask)).expand(batch, heads, queries, k.shape[2])
+            mask = broadcastable_mask(_with_dense_rows(mask))
         tensors = (field for tensor in (q, k, v, mask) for field in _heads_data(tensor))
         sizes = (batch, heads, queries, k.shape[2], width, v.shape[3])
-        self._run("kiln_attention", out, *_data(out), *tensors, *sizes, upcast, width**-0.5 if scale is None else scale)
+        self._fill(
+            "kiln_attention", out, *_data(out), *tensors, *sizes, upcast, width**-0.5 if scale is None else scale
+        )
         return out
 
     def _linear(self, name: str, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        out = POOL.empty((*rows.shape[:-1], weight.shape[0]), rows.dtype)
-        self._run(name, out, *_layer_data(out, rows, weight, bias), math.prod(rows.shape[:-1]), *weight.shape)
+        out = self._empty((*rows.shape[:-1], weight.shape[0]), rows.dtype)
+        self._fill(name, out, *_layer_data(out, rows, weight, bias), math.prod(rows.shape[:-1]), *weight.shape)
         return out
 
-    def _run(self, name: str, out: torch.Tensor, *fields: int | float) -> None:
+    def _fill(self, name: str, out: torch.Tensor, *fields: int | float) -> None:
         """`fields` are those of the kernel's struct, in order."""
-        if out.numel() == 0:
-            return
-        problem = struct.pack("".join("d" if isinstance(field, float) else "q" for field in fields), *fields)
-        kernel, threads = getattr(self._library, name), torch.get_num_threads()
-        workspace = POOL.empty((kernel(problem, None, threads),))
-        kernel(problem, workspace.data_ptr(), threads)
+        if 0 not in out.shape:
+            self._run(name, *fields)
+
+    def _empty(self, size: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return POOL.empty(size, dtype)
+
+    def _run(self, name: str, *fields: int | float) -> None:
+        workspace = self._empty((self._workspace_floats(name, fields),), torch.float32)
+        getattr(self._library, name)(pack_words(fields), workspace.data_ptr(), torch.get_num_threads())
+
+    def _workspace_floats(self, name: str, fields: Sequence[int | float]) -> int:
+        return int(getattr(self._library, name)(pack_words(fields), None, torch.get_num_threads()))
