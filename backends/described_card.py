@@ -22,6 +22,7 @@ def answering_for(card: Card, index: int) -> Iterator[None]:
         "get_device_properties": properties,
         "get_device_capability": (properties.major, properties.minor),
         "get_device_name": properties.name,
+        "is_bf16_supported": properties.major >= _FIRST_WITH_BF16,
         "current_device": index,
         "mem_get_info": (properties.total_memory, properties.total_memory),
         "memory_stats": {"active_bytes.all.current": 0, "reserved_bytes.all.current": 0},

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from .. import backends
 from ..contract.messages import Setup
 from ..runtime.builds.reproducer import RECORD, read_reproducer
-from ..runtime.builds.worker_process import Answer, WorkerProcess, automatic_memory_cap
+from ..runtime.builds.worker_process import Answer, WorkerProcess, automatic_memory_cap, setup_for
 from ..runtime.settings import nearest
 from ..watchdog import Limits
 from .context import CommandError, Context, add_common_arguments
@@ -50,7 +52,7 @@ class Replay:
         self.limits = Limits(limits["timeout_s"], memory_bytes, limits["stall_s"])
         self._require_backend()
         comfyui = str(context.require_comfyui()) if record["needs_comfyui"] else None
-        self.setup: Setup = {"comfyui": comfyui, "arguments": record["arguments"]}
+        self.setup: Setup = setup_for(self.task, {"comfyui": comfyui, "arguments": record["arguments"]})
         self._temp = context.temp
         self._worker: WorkerProcess | None = None
 
@@ -59,7 +61,8 @@ class Replay:
         name, recipe = self.task["backend"], self.task["recipe"]
         if name not in backends.NAMES:
             raise CommandError(f"The reproducer needs the backend {name}, which this Kiln lacks.")
-        backend, device = backends.backend(name), usable_device(self.task["request"]["device"])
+        backend = backends.backend(name)
+        device = torch.device("cuda") if "card" in self.task else usable_device(self.task["request"]["device"])
         try:
             recipes = [known.name for known in backend.recipes(device, self.task["target"])]
         except backends.UnsupportedError as error:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
+from .card import Card
 from .sizes import Condition
 from .values import Spec
 
@@ -32,7 +33,14 @@ SOURCE = "source.txt"
 """Holds the digest of the server's own copy of the code that it shares with the worker."""
 
 
-class Setup(TypedDict):
+class _DeviceSetup(TypedDict, total=False):
+    card: Card
+    """With it the worker sees no GPU, and ComfyUI is imported as it would be on this one."""
+    allocator: str
+    """The backend of the server's CUDA allocator."""
+
+
+class Setup(_DeviceSetup):
     """What a worker needs to import ComfyUI as the server did."""
 
     comfyui: str | None
@@ -56,6 +64,8 @@ class Request(TypedDict):
 class _BuildOptions(TypedDict, total=False):
     precision: str
     """Of the matrix work. Absent for the model's own."""
+    card: Card
+    """Build for it on fake tensors. The record then has a `trial`, which is still to be run."""
 
 
 class BuildTask(_BuildOptions):
@@ -66,9 +76,30 @@ class BuildTask(_BuildOptions):
     recipe: str
     flags: list[str]
     target: str | None
-    """Other hardware to build for. Such an artifact gets no trial run."""
+    """Other hardware to build for. Such an artifact gets no trial run here."""
     cut: tuple[int, int] | None
     """Build only this range of the graph's operations."""
+
+
+class TrialPlan(TypedDict):
+    """What is left to do on the card for an artifact that was built without it. Bytes are estimates."""
+
+    shapes: list[list[int]]
+    """Of the trial's inputs: small ones, if the artifact takes them."""
+    trial_bytes: int
+    timing_bytes: int
+    """At the build's own sizes."""
+    input_bytes: int
+    """At the build's own sizes too."""
+
+
+class TrialTask(TypedDict):
+    request: Request
+    backend: str
+    handle: dict[str, Any]
+    """Of the artifact that lies in the job's folder."""
+    trial: TrialPlan
+    precision: str
 
 
 class TimingTask(TypedDict):
@@ -76,6 +107,8 @@ class TimingTask(TypedDict):
     backend: str
     handle: dict[str, Any]
     """Of the artifact that lies in the job's folder."""
+    shares_weights: bool
+    """Whether the weights may overlap in memory."""
 
 
 class Guards(TypedDict):

@@ -62,8 +62,8 @@ class Engine:
         self._records = Records(self.library, history, breaker, self.failures)
         self.retry = Retry(history, breaker, self.failures, self._timer.clear)
         self._full_disks = FullDisks(history, breaker, (self.temp, self.cache.own.root))
-        self.queue = BuildQueue(self.jobs, host, self.settings.turn_after_s)
         runner = JobRunner(self.cache, self.library, history, breaker, self.failures, self.temp)
+        self.queue = BuildQueue(self.jobs, host, self.settings.turn_after_s, ram_cap=runner.automatic_cap)
         self.builds = BuildThread(self.queue, runner)
         self._cuda_graphs: WeakKeyDictionary[nn.Module, CudaGraphs] = WeakKeyDictionary()
 

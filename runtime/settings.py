@@ -43,6 +43,7 @@ class Settings:
     flags: Flags = field(default_factory=dict)
     recipe: Recipes = field(default_factory=dict)
     target: Word | None = None
+    build_on_card: bool = False
 
     origins: dict[str, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
@@ -173,6 +174,8 @@ def _advice(error: ValidationError, least: float | None) -> str:
             return f"is too small; the nearest valid value is {least:g}."
         case "float_type" | "finite_number" | "less_than_equal":
             return f"must be a plain number from {least:g} to {LARGEST_NUMBER:.0f}."
+        case "bool_type" | "bool_parsing":
+            return "must be true or false."
         case "list_type":
             return f"must give a list, such as [{_quoted(flaw['input'])}]."
         case "dict_type":

@@ -1,5 +1,6 @@
 """The child process: it rebuilds a region from its skeleton, exports it, compiles it and tries it."""
 
+import contextlib
 import gc
 import itertools
 import sys
@@ -25,7 +26,9 @@ def serve(folder: Path) -> None:
     source = folder / messages.SOURCE
     if not source.exists() or source.read_text(encoding="utf-8") != checkout_digest():
         raise SystemExit("Kiln's files have changed since ComfyUI started. Restart ComfyUI.")
-    from . import comfyui, errors, job, timing
+    import torch
+
+    from . import comfyui, errors, job, timing, trial
 
     comfyui.start(messages.read(folder / messages.SETUP))
     for number in itertools.count():
@@ -35,10 +38,15 @@ def serve(folder: Path) -> None:
         task = messages.read(job_folder / messages.TASK)
         on_stage = partial(_note_stage, job_folder / messages.STAGES)
         try:
-            result = (timing if "handle" in task else job).run(task, job_folder, on_stage)
+            result = (trial if "trial" in task else timing if "handle" in task else job).run(task, job_folder, on_stage)
         except Exception as error:
             traceback.print_exc()
             result = {"failure": errors.describe(error)}
+        if torch.cuda.is_initialized():
+            # A sampler may go on as soon as the result is there.
+            gc.collect()
+            with contextlib.suppress(RuntimeError):  # After a fault every call fails, and the result names it.
+                torch.cuda.empty_cache()
         sys.stdout.flush()
         messages.write(job_folder / messages.RESULT, result)
         gc.collect()

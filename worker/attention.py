@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 from ..backends.attention import attention, opaque_attention, opaque_result_like
 from ..contract import Uncompilable
@@ -43,9 +44,13 @@ class AttentionStandIn:
         upcast, layout = attn_precision == torch.float32, (skip_reshape, skip_output_reshape)
 
         if not torch.compiler.is_exporting():
+            # Only its shape is read after a real call, and a block's largest tensors must not be doubled for that.
+            promised = opaque_result_like(q if is_fake(q) else q.to("meta"), k, v, heads, mask, None, upcast, *layout)
+            if is_fake(q):
+                # The kernel needs a card. The trial makes this check in its place.
+                return promised
             with unobserved():
                 result = self._chosen(q, k, v, heads, mask, attn_precision, *layout, **values)
-            promised = opaque_result_like(q, k, v, heads, mask, None, upcast, *layout)
             if getattr(result, "shape", None) != promised.shape:
                 raise Uncompilable("its attention gives a result of a shape that Kiln does not expect")
             return result

@@ -1,12 +1,15 @@
 """Makes a graph of its own from a range of another's operations, for `kiln bisect`."""
 
 import operator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from .trace import Function
+
+_REAL = nullcontext()
 
 
 def operations(program: torch.export.ExportedProgram) -> list[Node]:
@@ -21,11 +24,16 @@ def operations(program: torch.export.ExportedProgram) -> list[Node]:
 
 
 def cut_out(
-    program: torch.export.ExportedProgram, tensors: list[torch.Tensor], start: int, stop: int
+    program: torch.export.ExportedProgram,
+    tensors: list[torch.Tensor],
+    start: int,
+    stop: int,
+    mode: AbstractContextManager[Any] = _REAL,
 ) -> tuple[torch.export.ExportedProgram, list[torch.Tensor], tuple[torch.Tensor, ...]]:
-    """The part with static sizes, the values that reach it, and what it should return."""
+    """The part with static sizes, the values that reach it, and what it should return. `mode` is that of `tensors`."""
     whole = torch.fx.Interpreter(program.graph_module, garbage_collect_values=False)
-    whole.run(*tensors)
+    with mode:
+        whole.run(*tensors)
     chosen = set(operations(program)[start:stop])
     chosen |= {user for node in chosen for user in node.users if user.target is operator.getitem}
     nodes = [node for node in program.graph.nodes if node in chosen]
@@ -47,4 +55,6 @@ def cut_out(
         return tuple(known[node].contiguous() for node in outputs)
 
     examples = [whole.env[source].clone(memory_format=torch.contiguous_format) for source in inputs]
-    return torch.export.export(Function(part), tuple(examples), strict=False), examples, part(*examples)
+    with mode:
+        expected = part(*examples)
+    return torch.export.export(Function(part), tuple(examples), strict=False), examples, expected

@@ -1,19 +1,20 @@
-"""One build, from the request to an artifact that has run once."""
+"""One build, from the request to an artifact that has run once or, without the card, is ready for its trial."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from .. import backends
+from ..backends.described_card import answering_for
 from ..contract import Uncompilable, messages
-from ..contract.comparison import all_finite, compare
-from . import errors
 from .cut import cut_out, operations
 from .precision import lower_precision
 from .size_guards import size_guards
 from .trace import Trace
+from .trial import first_run
+from .trial_plan import plan_trial
 
 _CALLS_BACK = {
     "kiln::opaque_linear": "layers that have their own way to multiply",
@@ -26,12 +27,19 @@ _CALLS_BACK = {
 @torch.no_grad()
 def run(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], None]) -> dict[str, Any]:
     """The record to store: guards with either a built artifact or the reason why such calls stay uncompiled."""
-    request = task["request"]
+    if "card" not in task:
+        return _build(task, folder, on_stage)
+    with answering_for(task["card"], torch.device(task["request"]["device"]).index):
+        return _build(task, folder, on_stage)
+
+
+def _build(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], None]) -> dict[str, Any]:
+    request, card = task["request"], task.get("card")
     artifact = folder / messages.ARTIFACT
     artifact.mkdir()
 
     on_stage("export")
-    trace = Trace(request)
+    trace = Trace(request, is_fake=card is not None)
     try:
         expected = trace.run_eager()
         program = trace.export(task["dynamic"])
@@ -47,19 +55,20 @@ def run(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], None])
     tensors, input_count = [*trace.inputs, *trace.weights], len(trace.inputs)
     (folder / messages.OPERATIONS).write_text(str(len(operations(program))), encoding="utf-8")
     if task["cut"] is not None:
-        program, tensors, expected = cut_out(program, tensors, *task["cut"])
+        program, tensors, expected = cut_out(program, tensors, *task["cut"], trace.tensor_mode)
         input_count = len(tensors)
     (folder / messages.GRAPH).write_text(program.graph_module.print_readable(print_output=False), encoding="utf-8")
 
     on_stage("compile")
-    build = backends.Build(program, list(tensors), task["recipe"], task["flags"], artifact, on_stage, task["target"])
+    build = backends.Build(
+        program, list(tensors), task["recipe"], task["flags"], artifact, on_stage, task["target"], card
+    )
     handle = backends.builder(task["backend"])(build)
 
-    if task["target"] is None:
+    if task["target"] is None and card is None:
         on_stage("trial")
         backend = backends.backend(task["backend"])
-        _try(backend.load(artifact, handle, trace.device), tensors, input_count, expected, precision)
-        backend.release_memory()
+        first_run(backend, artifact, handle, tensors[:input_count], tensors[input_count:], expected, precision)
 
     sizes = size_guards(program, [tensor.shape for tensor in tensors[:input_count]]) if any(task["dynamic"]) else []
     return {
@@ -69,6 +78,7 @@ def run(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], None])
         "casts": casts,
         "calls_back": called is not None,
         **trace.results,
+        **({"trial": plan_trial(program, request, sizes)} if card and task["cut"] is None else {}),
     }
 
 
@@ -76,18 +86,3 @@ def _called_back(program: torch.export.ExportedProgram) -> str | None:
     """The first thing that only Python can do for this block. Only a trace tells."""
     names = [node.target.name() for node in program.graph.nodes if isinstance(node.target, torch._ops.OpOverload)]
     return next((what for start, what in _CALLS_BACK.items() if any(name.startswith(start) for name in names)), None)
-
-
-def _try(
-    program: backends.Program,
-    tensors: list[torch.Tensor],
-    input_count: int,
-    expected: Sequence[torch.Tensor],
-    precision: str,
-) -> None:
-    originals = [tensor.clone() for tensor in tensors[:input_count]]
-    actual = program(list(tensors))
-    if not all(map(torch.equal, originals, tensors)):
-        raise errors.MismatchError("on random data it wrote to its inputs")
-    if all_finite(expected) and not (comparison := compare(actual, expected, originals, precision)).acceptable:
-        raise errors.MismatchError(f"on random data {comparison}")

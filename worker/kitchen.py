@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 from ..backends.opaque_call import describe_call, opaque_call
 from ..contract import Uncompilable
@@ -48,7 +49,7 @@ def _called_as_it_is(name: str, kernel: Callable[..., Any]) -> Callable[..., Any
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         tensors: list[torch.Tensor] = []
         spec = encode(dict(inspect.signature(kernel).bind(*args, **kwargs).arguments), tensors)
-        if torch.compiler.is_exporting():
+        if torch.compiler.is_exporting() or any(map(is_fake, tensors)):
             results = opaque_call(tensors, describe_call(name, spec))
             return results[0] if len(results) == 1 else tuple(results)
         result = kernel(*args, **kwargs)

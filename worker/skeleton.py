@@ -1,8 +1,7 @@
 """Rebuilds a block from its description, with random numbers for weights and inputs."""
 
 import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +9,12 @@ import torch
 from ..backends.opaque_call import ADAPTER, describe_call, opaque_call
 from ..backends.opaque_linear import Layer, opaque_linear
 from ..contract.values import OPAQUE, Spec, decode, dtype_name, frozen, resolve
+from .examples import random_tensors
 from .options import Hidden
 
 Slot = tuple[dict[str, Any], str]
+
+_SPARE_ROWS = 32
 
 
 class _OpaqueLinear(torch.nn.Module):
@@ -29,12 +31,14 @@ class _OpaqueLinear(torch.nn.Module):
         return result
 
 
-def _random_linear(in_features: int, out_features: int, device: torch.device) -> Layer:
-    @functools.cache
-    def weight(dtype: torch.dtype) -> torch.Tensor:
-        return random_tensors([([out_features, in_features], dtype_name(dtype))], device, weights=True)[0]
+def _random_matrix(rows: int, columns: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return random_tensors([([rows + _SPARE_ROWS, columns], dtype_name(dtype))], device, weights=True)[0]
 
-    return lambda input: torch.nn.functional.linear(input, weight(input.dtype))
+
+def _random_linear(matrix: Callable[..., torch.Tensor], number: int, rows: int, input: torch.Tensor) -> torch.Tensor:
+    """Layers of one shape take their weights from one matrix, each from another row on."""
+    weight = matrix(rows, input.shape[-1], input.dtype, input.device)[number % _SPARE_ROWS :][:rows]
+    return torch.nn.functional.linear(input, weight)
 
 
 def _with_adapter(forward: Layer, path: str, input: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -44,8 +48,8 @@ def _with_adapter(forward: Layer, path: str, input: torch.Tensor, *args: Any, **
 
 
 class Skeleton:
-    def __init__(self, description: dict[str, Any], device: torch.device) -> None:
-        self._device = device
+    def __init__(self, description: dict[str, Any]) -> None:
+        self._matrices = functools.cache(_random_matrix)
         self._slots: list[Slot] = []
         self.owners: list[torch.nn.Module] = []
         """The module that holds each weight."""
@@ -68,8 +72,9 @@ class Skeleton:
 
     def _build(self, description: dict[str, Any], path: str) -> torch.nn.Module:
         if "opaque" in description:
-            layer = _OpaqueLinear(len(self.opaque_layers), description)
-            self.opaque_layers.append(_random_linear(layer.in_features, layer.out_features, self._device))
+            number = len(self.opaque_layers)
+            layer = _OpaqueLinear(number, description)
+            self.opaque_layers.append(functools.partial(_random_linear, self._matrices, number, layer.out_features))
             return layer
         cls = resolve(*description["class"])
         if not issubclass(cls, torch.nn.Module):
@@ -95,19 +100,3 @@ class Skeleton:
         for name, child in description["children"]:
             module._modules[name] = child and self._build(child, f"{path}.{name}".lstrip("."))
         return module
-
-
-def random_tensors(
-    layouts: Sequence[tuple[list[int], str]], device: torch.device, *, weights: bool
-) -> list[torch.Tensor]:
-    generator = torch.Generator(device).manual_seed(int(weights))
-    tensors = []
-    for shape, name in layouts:
-        dtype = getattr(torch, name)
-        if not dtype.is_floating_point:
-            tensors.append(torch.full(shape, dtype == torch.bool, dtype=dtype, device=device))
-            continue
-        # Unit variance from layer to layer, so that no path of the block drowns out another.
-        bound = math.sqrt(3 / max(1, math.prod(shape[1:]))) if weights and len(shape) > 1 else 1.0
-        tensors.append(torch.empty(shape, device=device).uniform_(-bound, bound, generator=generator).to(dtype))
-    return tensors

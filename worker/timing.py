@@ -19,7 +19,7 @@ _ENOUGH_S = 0.3
 def run(task: messages.TimingTask, folder: Path, on_stage: Callable[[str], None]) -> dict[str, Any]:
     """The best time of each. They take turns, so that a change in the machine's load reaches both."""
     on_stage("timing")
-    trace = Trace(task["request"])
+    trace = Trace(task["request"], shares_weights=task["shares_weights"])
     trace.run_eager()
     backend = backends.backend(task["backend"])
     program = backend.load(folder / messages.ARTIFACT, task["handle"], trace.device)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from ..backends.opaque_linear import CALL_LAYERS
 from ..contract import Uncompilable
@@ -15,10 +17,12 @@ from ..contract.values import decode, dtype_name, encode
 from . import errors
 from .attribute_watch import AttributeWatch
 from .code_watch import CodeWatch
+from .examples import empty_tensors, random_tensors, shared_weights
 from .options import Reads, ValueNeeded
 from .size_guards import formula_in_sizes
-from .skeleton import Skeleton, random_tensors
+from .skeleton import Skeleton
 from .stand_ins import StandIns
+from .torch_attention import EfficientAttention, refuse_open_choice
 
 _READS_VALUES = "what it does depends on the values in its tensors"
 
@@ -35,15 +39,27 @@ class Function(torch.nn.Module):
 
 
 class Trace:
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, *, is_fake: bool = False, shares_weights: bool = False) -> None:
+        """With `is_fake` its tensors have no data, and the device is never touched."""
         self.device = device = torch.device(request["device"])
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-        self.inputs = random_tensors(request["inputs"], device, weights=False)
-        self.weights = random_tensors(request["weights"], device, weights=True)
+        self._is_fake = is_fake
+        self.tensor_mode: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        """Ops on this trace's tensors must run within it."""
+        if is_fake:
+            # As in export, a value that is read becomes a symbol, and only a branch on it is an error.
+            self.tensor_mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+            with self.tensor_mode:
+                self.inputs = empty_tensors(request["inputs"], device)
+                self.weights = empty_tensors(request["weights"], device)
+        else:
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            make_weights = shared_weights if shares_weights else functools.partial(random_tensors, weights=True)
+            self.weights = make_weights(request["weights"], device)
+            self.inputs = random_tensors(request["inputs"], device, weights=False)
         self._call = request["call"]
         self._takes_indices = any(tensor.dtype in (torch.int32, torch.int64) for tensor in self.inputs)
-        self._skeleton = Skeleton(request["skeleton"], device)
+        self._skeleton = Skeleton(request["skeleton"])
         CALL_LAYERS.set(self._skeleton.opaque_layers)
         # An attention override would miss what the server sets only after the call.
         self._reads = Reads(request["options"], may_write=not request["opaque_attention"])
@@ -95,6 +111,8 @@ class Trace:
             raise
         if exported.constants:
             raise Uncompilable("it makes tensors from Python data")
+        if self._is_fake:
+            refuse_open_choice(exported)
         return exported
 
     def guards(self) -> Guards:
@@ -120,15 +138,20 @@ class Trace:
     def _run_revealing_options(self) -> tuple[torch.Tensor, ...]:
         while True:
             try:
-                with self._code.watching():
+                with self.tensor_mode, self._code.watching():
                     return self._run(*self.inputs, *self.weights)
             except ValueNeeded as needed:
                 self._reads.reveal(needed.path)
             except (ArithmeticError, IndexError, RuntimeError, ValueError) as error:
-                # Sizes and indices that it takes from a tensor are made up here.
-                if (self._code.has_read_values or self._takes_indices) and errors.describe(error)["kind"] == "compiler":
+                if self._is_due_to_values(error):
                     raise Uncompilable(_READS_VALUES) from error
                 raise
+
+    def _is_due_to_values(self, error: Exception) -> bool:
+        if self._is_fake:
+            return errors.depends_on_data(error)
+        # Sizes and indices that it takes from a tensor are made up here.
+        return (self._code.has_read_values or self._takes_indices) and errors.describe(error)["kind"] == "compiler"
 
     def _run(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """The inputs that the block overwrites, with their new values, and then the other tensors that it returns."""
@@ -147,7 +170,7 @@ class Trace:
         watched = not torch.compiler.is_exporting()
         before = watched and (encode(arguments, list(inputs), options), self._skeleton.state())
 
-        with self._attributes.watching():
+        with self._attributes.watching(), EfficientAttention() if self._is_fake else contextlib.nullcontext():
             returned = self._skeleton.module.forward(*args, **kwargs)
 
         if watched and (encode(arguments, list(inputs), options), self._skeleton.state()) != before:

@@ -21,6 +21,7 @@ def compiling_for(card: Card, index: int) -> Iterator[None]:
         # These hold torch's functions from before they were replaced.
         mock.patch.object(CudaInterface, "get_device_properties", staticmethod(torch.cuda.get_device_properties)),
         mock.patch.object(CudaInterface, "current_device", staticmethod(torch.cuda.current_device)),
+        mock.patch.object(CudaInterface, "is_bf16_supported", staticmethod(torch.cuda.is_bf16_supported)),
         mock.patch.object(CudaInterface.Worker, "get_device_properties", torch.cuda.get_device_properties),
         mock.patch("torch._inductor.scheduler.has_triton", lambda: True),
         mock.patch("torch.utils._triton.triton_hash_with_backend", lambda: digest(card).upper()),

@@ -1,4 +1,4 @@
-"""What is remembered about builds and artifacts: failures, rejections and timings."""
+"""What is remembered about builds and artifacts: failures, rejections, trials and timings."""
 
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, fields
@@ -10,7 +10,7 @@ from ..failure import Failure
 from .cache import Cache
 
 _FAILED, _REJECTED, _TIMED = "failed", "rejected", "timed"
-_TO_ANNOUNCE = "announce"
+_TO_ANNOUNCE, _TRIED = "announce", "tried"
 _FAILURE_NOTES = ((_FAILED, True), (_FAILED, False), (_REJECTED, True))
 """Their kinds, and whether they are this machine's alone."""
 _ANY_RECIPE = "*"
@@ -86,6 +86,13 @@ class History:
         for name in notes:
             self._cache.own.delete_note(_TO_ANNOUNCE, name, local=True)
         return [_restore(Failure, note) for note in notes.values()]
+
+    def awaits_trial(self, entry: Entry) -> bool:
+        """Whether it was built without the card and has run in no worker yet. An imported timing is a run."""
+        return "trial" in entry.meta and not (self._read(_TRIED, entry.id) or self._read(_TIMED, entry.id))
+
+    def note_trial(self, entry: Entry) -> None:
+        self._write(_TRIED, entry.id, {"passed": True}, local=True)
 
     def speedup(self, entry: Entry) -> float | None:
         note = self._read(_TIMED, entry.id)

@@ -1,4 +1,4 @@
-"""The list of jobs that users see. A job is one attempt at a build, or one timing."""
+"""The list of jobs that users see. A job is one attempt at a build, one trial or one timing."""
 
 import os
 import threading

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from typing import Protocol
 import torch
 
 from ...store import Key
+from ..artifacts.cache import GB
 from .jobs import JobList
 from .progress import waiting_text
 from .request import BuildRequest, JobResult, Priority, State
@@ -17,6 +19,8 @@ from .request import BuildRequest, JobResult, Priority, State
 POLL_S = 0.05
 _CANCEL_GRACE_S = 1.0
 _ASK_AGAIN_S = 0.2
+RAM_PATIENCE_S = 600.0
+"""After so long a job starts with the RAM that there is, so that it ends or says what it lacks."""
 _Kind = JobResult.Kind
 
 log = logging.getLogger("kiln")
@@ -36,15 +40,22 @@ class Server(Protocol):
 
 class BuildQueue:
     def __init__(
-        self, jobs: JobList, server: Server, turn_after_s: float, clock: Callable[[], float] = time.monotonic
+        self,
+        jobs: JobList,
+        server: Server,
+        turn_after_s: float,
+        clock: Callable[[], float] = time.monotonic,
+        ram_cap: Callable[[], float] = lambda: math.inf,
     ) -> None:
+        """`ram_cap` gives the bytes that a worker would be allowed now, where the owner has set no limit."""
+        self._ram_cap = ram_cap
         self._jobs, self._server, self._turn_after_s, self._clock = jobs, server, turn_after_s, clock
         self._lock = threading.RLock()
         self._requests: dict[str, BuildRequest] = {}
         """By name, those that have not ended. One that is being cancelled has left, so that it can be asked anew."""
         self._ask_again_at: dict[BuildRequest, float] = {}
         self._holds = 0
-        self._turn_is_owed = False
+        self._turn_is_owed = self._was_on_device = False
         self._unload_asked_for: BuildRequest | None = None
         self.running: BuildRequest | None = None
         self.changes = 0
@@ -94,7 +105,7 @@ class BuildQueue:
     def wait(self, request: BuildRequest) -> None:
         """Pause the sampler until this request ends. ComfyUI's Cancel cancels it."""
         try:
-            if request.uses_device_memory:
+            if request.is_for_gpu:
                 self._server.empty_device_cache()
             self.promote(request)
             while not request.ended.wait(POLL_S):
@@ -126,23 +137,28 @@ class BuildQueue:
     def take_turn(self) -> list[BuildRequest]:
         """The overdue requests that an idle queue never ran, for a sampler to wait for before it starts."""
         with self._lock:
-            overdue = [each for each in self._requests.values() if _needs_idle(each) and self._is_overdue(each)]
+            waiting = [each for each in self._requests.values() if _needs_idle(each) and not self._waits_for_ram(each)]
+            overdue = list(filter(self._is_overdue, waiting))
             # A timing is not worth a build's work. No other build starts until the next sampler has given this turn.
             is_building = self.running is not None and not _needs_idle(self.running)
             self._turn_is_owed = bool(overdue) and is_building
             if is_building:
                 return []
-            # Timings are short. Builds take one turn each, so that no prompt waits for all of them.
-            return [each for each in overdue if each.to_time] + [each for each in overdue if not each.to_time][:1]
+            # Starting a worker takes longer than a trial, so those that are not due yet come along.
+            trials = [each for each in waiting if each.to_try] if overdue else []
+            # Timings are short too. Builds take one turn each, so that no prompt waits for all of them.
+            return (
+                trials + [each for each in overdue if each.to_time] + [each for each in overdue if not each.to_run][:1]
+            )
 
     def before_sampling(self, *, may_unload: bool) -> None:
         """Give overdue requests their turn, and then clear the device for the sampler."""
         with self.holding_worker():
             for request in self.take_turn():
                 log.info("Kiln: %s takes its turn on the device before this sampler run.", request.job.region)
-                if request.uses_device_memory and may_unload:
-                    self._server.make_room(torch.device(request.call["device"]), request.device_bytes)
-                self.wait(request)
+                self._give_turn(request, may_unload=may_unload)
+                if request.to_try and request.sequel:
+                    self._give_turn(request.sequel, may_unload=may_unload)
         while (running := self.running) and running.uses_device_memory and not running.is_waited:
             self._server.check_interrupt()
             time.sleep(POLL_S)
@@ -150,13 +166,14 @@ class BuildQueue:
     def start_next(self) -> BuildRequest | None:
         """The request whose job is to run now, if any may. Its result goes to `finish`."""
         with self._lock:
-            for request in sorted(self._requests.values(), key=_rank):
+            for request in sorted(self._requests.values(), key=self._rank):
                 if request.state is State.BLOCKED and self._clock() < self._ask_again_at[request]:
                     continue
                 if reason := self._reason_to_wait(request):
                     self.note_waiting(request, reason)
                     continue
                 request.state, self.running = State.RUNNING, request
+                self._was_on_device = request.uses_device_memory
                 self.changes += 1
                 return request
         return None
@@ -170,7 +187,7 @@ class BuildQueue:
                 return False
             waited = [each for each in self._requests.values() if each.is_waited and each.state is State.QUEUED]
         # A timing that shares the machine with a prompt is worth nothing.
-        return any(not each.to_time for each in waited) or (_needs_idle(request) and not self._server.is_idle())
+        return any(not each.to_run for each in waited) or (_needs_idle(request) and not self._server.is_idle())
 
     def finish(self, request: BuildRequest, result: JobResult) -> None:
         with self._lock:
@@ -179,12 +196,13 @@ class BuildQueue:
             if result.kind is _Kind.DONE:
                 request.failure = None
                 # Listed before the build ends, so that no gap looks idle.
-                if result.built is not None and request.wants_timing and request.state is State.RUNNING:
-                    self.submit(request.timing_of(result.built))
+                if result.built and request.state is State.RUNNING and (sequel := request.after(result.built)):
+                    request.sequel = self.submit(sequel)
                 job.state = "done"
                 self._end(request, State.DONE)
                 return
-            request.failure = request.failure or result.failure
+            if not result.falls_back:
+                request.failure = request.failure or result.failure
             goes_on = result.kind in (_Kind.INTERRUPTED, _Kind.BLOCKED) or (
                 result.kind is _Kind.FAILED and bool(request.attempts)
             )
@@ -212,6 +230,23 @@ class BuildQueue:
             request.job.waiting = reason
             self._show(request, waiting_text(request))
 
+    def _give_turn(self, request: BuildRequest, *, may_unload: bool) -> None:
+        device = torch.device(request.call["device"])
+        if request.uses_device_memory and may_unload and not request.ended.is_set():
+            self._server.empty_device_cache()
+            if self._server.free_device_bytes(device) < request.device_bytes:
+                self._server.make_room(device, request.device_bytes)
+        self.wait(request)
+
+    def _rank(self, request: BuildRequest) -> tuple[int, int]:
+        """Trials and timings are short, and their artifacts are of no use until they are done.
+
+        A trial needs another worker than a build, though. So trials gather until one is due, and then all run.
+        """
+        if request.to_try and not (self._was_on_device or self._is_overdue(request)):
+            return request.priority, 2
+        return request.priority, 0 if request.to_run else 1
+
     def _requeue(self, request: BuildRequest, result: JobResult) -> None:
         if result.kind is _Kind.BLOCKED:
             request.state, self._ask_again_at[request] = State.BLOCKED, self._clock() + _ASK_AGAIN_S
@@ -221,6 +256,10 @@ class BuildQueue:
 
     def _is_overdue(self, request: BuildRequest) -> bool:
         return self._clock() - request.since >= self._turn_after_s
+
+    def _waits_for_ram(self, request: BuildRequest) -> bool:
+        is_patient = request.circumstances.memory_is_automatic and self._clock() - request.since < RAM_PATIENCE_S
+        return is_patient and self._ram_cap() < request.least_ram_bytes
 
     def _reason_to_wait(self, request: BuildRequest) -> str | None:
         if request.is_waited:
@@ -233,16 +272,19 @@ class BuildQueue:
             if request.uses_device_memory:
                 return "the sampler has the GPU"
             if self._turn_is_owed and any(map(_needs_idle, self._requests.values())):
-                return "timings take their turn first, at the next sampler run"
+                return "trials and timings take their turn first, at the next sampler run"
             if request.priority is Priority.SPARE and not self._is_overdue(request):
                 return "another backend serves it, so this one is tried between prompts"
         device = torch.device(request.call["device"])
         if request.uses_device_memory and self._server.free_device_bytes(device) < request.device_bytes:
-            if self._is_overdue(request) and self._unload_asked_for is not request:
+            # What was built without the card needs no more than a sampler's call does, and so waits for its turn.
+            if request.trial_plan is None and self._is_overdue(request) and self._unload_asked_for is not request:
                 self._unload_asked_for = request
                 log.info("Kiln: unloading models to make room for a build of %s.", request.job.region)
                 self._server.ask_to_unload_models()
             return "too little VRAM is free"
+        if self._waits_for_ram(request):
+            return f"too little RAM is free for a worker of {request.least_ram_bytes / GB:.1f} GB"
         return None
 
     def _end(self, request: BuildRequest, state: State) -> None:
@@ -269,8 +311,3 @@ class BuildQueue:
 
 def _needs_idle(request: BuildRequest) -> bool:
     return request.uses_device_memory or request.to_time is not None
-
-
-def _rank(request: BuildRequest) -> tuple[int, bool]:
-    """A timing is short, and its artifact is of no use until it is done."""
-    return request.priority, request.to_time is None

@@ -1,4 +1,4 @@
-"""What a region call needs from the worker: a build, or the timing of an artifact."""
+"""What a region call needs from the worker: a build, or the trial or timing of an artifact."""
 
 import enum
 import math
@@ -9,12 +9,21 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from ...backends import Recipe
-from ...contract.messages import BuildTask, Request, Setup
+from ...contract.messages import BuildTask, Request, Setup, TrialPlan
 from ...store import Entry, Key
 from ..artifacts.cache import GB
 from ..artifacts.history import Circumstances
 from ..failure import Failure
 from .jobs import Job
+
+WITHOUT_CARD = "without the card"
+"""In place of a recipe's name in the history, for what went wrong with a described card and may go well on the card."""
+_CONTEXT_BYTES = GB // 2
+"""A guess at what a process takes on a card before its first tensor, with cuBLAS and cuDNN."""
+WORKER_RAM_BYTES = 3 * GB // 2
+"""For torch, ComfyUI and a compiler. A worker on fake tensors holds 0.9 GB after a build."""
+_CUDA_RAM_BYTES = GB
+"""A guess at what CUDA's libraries add to that."""
 
 
 class State(enum.Enum):
@@ -43,6 +52,15 @@ class Attempt:
     recipe: Recipe
     task: BuildTask
 
+    @property
+    def is_without_card(self) -> bool:
+        return "card" in self.task
+
+    def on_card(self) -> "Attempt":
+        task = self.task.copy()
+        task.pop("card", None)
+        return replace(self, task=task)
+
 
 @dataclass(eq=False)
 class BuildRequest:
@@ -55,7 +73,8 @@ class BuildRequest:
     setup: Setup
     circumstances: Circumstances
     attempts: list[Attempt] = field(default_factory=list)
-    """Those still to make, in turn. A timing has none."""
+    """Those still to make, in turn. A trial or a timing has none."""
+    to_try: Entry | None = None
     to_time: Entry | None = None
     is_served_by: Callable[[Entry], bool] = lambda _: False
     """Whether an entry that has appeared in the store meanwhile makes the build needless."""
@@ -73,30 +92,71 @@ class BuildRequest:
     spent_s: float = field(default=0.0, init=False)
     failure: Failure | None = field(default=None, init=False)
     """The first one, which later attempts would only obscure."""
+    sequel: "BuildRequest | None" = field(default=None, init=False)
+    """The trial or timing that it asked for when it ended."""
     ended: threading.Event = field(default_factory=threading.Event, init=False)
 
     def __post_init__(self) -> None:
         self.job = self.next_job()
 
     def next_job(self) -> Job:
-        return Job(self.backend, self.call["region"], self.attempts[0].recipe.name if self.attempts else "timing")
+        recipe = self.attempts[0].recipe.name if self.attempts else "trial" if self.to_try else "timing"
+        return Job(self.backend, self.call["region"], recipe)
+
+    def after(self, entry: Entry) -> "BuildRequest | None":
+        """What is still to do for the artifact that this request has built or tried."""
+        if self.attempts and self.attempts[0].is_without_card:
+            return None if self.attempts[0].task["target"] else self.trial_of(entry)
+        return self.timing_of(entry) if self.wants_timing else None
+
+    def trial_of(self, entry: Entry) -> "BuildRequest":
+        return replace(self, name=f"trial of {entry.id}", attempts=[], to_try=entry, priority=Priority.NEEDED)
 
     def timing_of(self, entry: Entry) -> "BuildRequest":
         """Named after the artifact, so that all who want it timed share one request."""
-        return replace(self, name=entry.id, attempts=[], to_time=entry, wants_timing=False, priority=Priority.NEEDED)
+        return replace(
+            self, name=entry.id, attempts=[], to_try=None, to_time=entry, wants_timing=False, priority=Priority.NEEDED
+        )
+
+    @property
+    def to_run(self) -> Entry | None:
+        """The artifact of a trial or a timing. These take seconds, and compile nothing."""
+        return self.to_try or self.to_time
 
     @property
     def is_waited(self) -> bool:
         return self.priority is Priority.WAITED
 
     @property
-    def uses_device_memory(self) -> bool:
+    def is_for_gpu(self) -> bool:
         return self.call["device"] != "cpu"
 
     @property
+    def uses_device_memory(self) -> bool:
+        """In its next job."""
+        return self.is_for_gpu and not any(attempt.is_without_card for attempt in self.attempts[:1])
+
+    @property
+    def trial_plan(self) -> TrialPlan | None:
+        return self.to_run.meta.get("trial") if self.to_run else None
+
+    @property
     def device_bytes(self) -> int:
-        """A guess: the worker's context, the weights and a few times the activations."""
-        return GB + 2 * _size(self.call["weights"]) + 24 * _size(self.call["inputs"])
+        if (plan := self.trial_plan) is None:
+            # A guess: the worker's context, the weights and a few times the activations.
+            return GB + 2 * _size(self.call["weights"]) + 24 * _size(self.call["inputs"])
+        if self.to_try is not None:
+            return _CONTEXT_BYTES + plan["trial_bytes"]
+        return _CONTEXT_BYTES + int(plan["timing_bytes"] * max(1, _size(self.call["inputs"]) / plan["input_bytes"]))
+
+    @property
+    def least_ram_bytes(self) -> int:
+        """Under a lower cap its next job would most likely be ended."""
+        if any(attempt.is_without_card for attempt in self.attempts[:1]):
+            return WORKER_RAM_BYTES
+        if self.is_for_gpu:
+            return WORKER_RAM_BYTES + _CUDA_RAM_BYTES
+        return WORKER_RAM_BYTES + _size(self.call["weights"]) + 4 * _size(self.call["inputs"])
 
 
 def _size(layouts: list[tuple[list[int], str]]) -> int:
@@ -118,3 +178,6 @@ class JobResult:
     kind: Kind
     failure: Failure | None = None
     built: Entry | None = None
+    """Or tried."""
+    falls_back: bool = False
+    """Whether the same attempt is now made on the card, so that this failure is not the request's."""

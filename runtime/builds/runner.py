@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,8 +11,8 @@ import torch
 
 from ... import __version__, backends
 from ...contract import digest, messages
-from ...store import StoreError
-from ...watchdog import Limits, Usage
+from ...store import Entry, Key, StoreError
+from ...watchdog import Limits, Usage, available_memory
 from .. import host
 from ..artifacts.cache import Cache
 from ..artifacts.history import History
@@ -20,10 +21,13 @@ from ..failure import BUG_ADVICE, Failure, first_line
 from .circuit_breaker import CircuitBreaker, is_general
 from .failure_log import FailureLog
 from .progress import progress_text
-from .request import Attempt, BuildRequest, JobResult
-from .worker_process import BEFORE_COMPILER, Answer, WorkerProcess, automatic_memory_cap
+from .request import WITHOUT_CARD, Attempt, BuildRequest, JobResult
+from .worker_process import BEFORE_COMPILER, Answer, WorkerProcess, automatic_memory_cap, setup_for
 
 _PROGRESS_EVERY_S = 0.5
+_SAME_ON_CARD = ("timeout", "stalled", "memory", "disk")
+"""The failures of a build without the card that one on the card would only repeat."""
+_ON_CARD_ADVICE = "Kiln builds it on the card instead."
 _Kind = JobResult.Kind
 
 log = logging.getLogger("kiln")
@@ -43,15 +47,27 @@ class JobRunner:
     ) -> None:
         self._cache, self._library, self._history = cache, library, history
         self._breaker, self._failures, self._temp = breaker, failures, temp
-        self._worker: WorkerProcess | None = None
+        self._workers: dict[bool, WorkerProcess] = {}
+        """By whether they work without the card. Only one has a task at any time."""
+        self._short_of_memory: set[str] = set()
         self._shown_at = 0.0
 
     def stop_worker(self) -> None:
-        worker, self._worker = self._worker, None
-        if worker is not None:
-            worker.close()
+        for is_without_card in list(self._workers):
+            self._stop(is_without_card)
+
+    def leave_device(self) -> None:
+        """End the worker that holds memory on a GPU, if there is one."""
+        if (worker := self._workers.get(False)) and not worker.setup["arguments"].get("cpu"):
+            self._stop(False)
+
+    def automatic_cap(self) -> int:
+        """A warm worker's own memory is not free, and yet it counts towards the cap. Any thread may ask."""
+        return automatic_memory_cap() + sum(worker.idle_bytes for worker in list(self._workers.values()))
 
     def run(self, request: BuildRequest, must_stop: Callable[[], bool]) -> JobResult:
+        if request.to_try is not None:
+            return self._try(request, request.to_try, must_stop)
         if request.to_time is not None:
             return self._time(request, must_stop)
         if outage := self._breaker.of(request.backend, request.circumstances):
@@ -69,6 +85,8 @@ class JobRunner:
             self._history.note_failure(attempt.key, None, failure, request.circumstances)
         if request.to_time is not None:
             self._history.note_failure(request.to_time.key, "timing", failure, request.circumstances)
+        if request.to_try is not None:
+            self._history.note_failure(request.to_try.key, WITHOUT_CARD, failure, request.circumstances)
         request.attempts = []
         return JobResult(_Kind.FAILED, failure)
 
@@ -89,6 +107,38 @@ class JobRunner:
             answer.stage, answer.cause = "publish", str(error)
             return self._book_failure(request, attempt, answer, "disk")
 
+    def _try(self, request: BuildRequest, entry: Entry, must_stop: Callable[[], bool]) -> JobResult:
+        if not self._history.awaits_trial(entry):
+            return JobResult(_Kind.DONE, built=entry)
+        if not entry.path.exists():
+            # It has left the cache while it waited, and the next run builds it again.
+            return JobResult(_Kind.DONE)
+        task: messages.TrialTask = {
+            "request": request.call,
+            "backend": request.backend,
+            "handle": entry.meta["handle"],
+            "trial": entry.meta["trial"],
+            "precision": entry.key.parts["precision"],
+        }
+        answer = self._in_worker(request, task, request.circumstances.timeout_s, must_stop)
+        if answer.kind == "cancelled":
+            return JobResult(_Kind.INTERRUPTED)
+        if answer.kind is None:
+            self._history.note_trial(entry)
+            return JobResult(_Kind.DONE, built=entry)
+        self._stop(False)
+        failure = Failure(answer.kind, request.backend, request.job.region, answer.stage, answer.cause, _ON_CARD_ADVICE)
+        # A build on the card would need more memory still, and the lack may pass.
+        if answer.kind == "memory" and entry.id not in self._short_of_memory:
+            self._short_of_memory.add(entry.id)
+            return JobResult(_Kind.FAILED, replace(failure, advice="Kiln tries it again at the next run."))
+        self._note_need_of_card(entry.key, failure, request)
+        return JobResult(_Kind.FAILED, failure)
+
+    def _note_need_of_card(self, key: Key, failure: Failure, request: BuildRequest) -> None:
+        log.info("Kiln: %s is built on the card, as it failed without it: %s", failure.region, failure.cause)
+        self._history.note_failure(key, WITHOUT_CARD, failure, request.circumstances)
+
     def _time(self, request: BuildRequest, must_stop: Callable[[], bool]) -> JobResult:
         entry = request.to_time
         assert entry is not None
@@ -98,6 +148,7 @@ class JobRunner:
             "request": request.call,
             "backend": request.backend,
             "handle": entry.meta["handle"],
+            "shares_weights": request.trial_plan is not None,
         }
         answer = self._in_worker(request, task, request.circumstances.timeout_s, must_stop)
         if answer.kind == "cancelled":
@@ -113,19 +164,19 @@ class JobRunner:
     def _in_worker(
         self,
         request: BuildRequest,
-        task: messages.BuildTask | messages.TimingTask,
+        task: messages.BuildTask | messages.TrialTask | messages.TimingTask,
         deadline_s: float,
         must_stop: Callable[[], bool],
     ) -> Answer:
         job, started = request.job, time.monotonic()
         job.state, job.stage, job.waiting = "running", "start", ""
         try:
-            worker = self._worker_for(request)
+            worker = self._worker_for(request, setup_for(task, request.setup))
             job.pid = worker.pid
             answer = worker.run(
                 task,
-                Limits(deadline_s, self._memory_cap(request), request.circumstances.stall_s),
-                artifact=request.to_time.path if request.to_time else None,
+                Limits(deadline_s, self._memory_cap(request, worker), request.circumstances.stall_s),
+                artifact=request.to_run.path if request.to_run else None,
                 cancelled=must_stop,
                 on_progress=partial(self._show_progress, request, deadline_s),
             )
@@ -140,21 +191,34 @@ class JobRunner:
             request.spent_s += job.elapsed_s
         return answer
 
-    def _memory_cap(self, request: BuildRequest) -> int:
+    def _memory_cap(self, request: BuildRequest, worker: WorkerProcess) -> int:
         if not request.circumstances.memory_is_automatic:
             return request.circumstances.memory_bytes
-        # A warm worker's own memory is not free, and yet it counts towards the cap.
-        return automatic_memory_cap() + (self._worker.idle_bytes if self._worker else 0)
+        # A job that could not wait for more gets the rest too, as far as it needs it.
+        fitting = min(request.least_ram_bytes, available_memory() + worker.idle_bytes)
+        return max(automatic_memory_cap() + worker.idle_bytes, fitting)
 
-    def _worker_for(self, request: BuildRequest) -> WorkerProcess:
-        worker, is_waited = self._worker, request.is_waited
+    def _worker_for(self, request: BuildRequest, setup: messages.Setup) -> WorkerProcess:
+        is_without_card, is_waited = "card" in setup, request.is_waited
+        # A sampler that waits needs both kinds in turn, and one that runs needs the card for itself.
+        if is_without_card and not is_waited:
+            self.leave_device()
+        if (
+            other := self._workers.get(not is_without_card)
+        ) and self.automatic_cap() - other.idle_bytes < request.least_ram_bytes:
+            self._stop(not is_without_card)
+        worker = self._workers.get(is_without_card)
         # A process cannot raise its priority again.
-        if worker is None or not worker.alive or worker.setup != request.setup or (worker.low_priority and is_waited):
-            self.stop_worker()
+        if worker is None or not worker.alive or worker.setup != setup or (worker.low_priority and is_waited):
+            self._stop(is_without_card)
             backend_cache = self._cache.own.root / "backends"
-            worker = WorkerProcess(request.setup, self._temp, low_priority=not is_waited, backend_cache=backend_cache)
-            self._worker = worker
+            worker = WorkerProcess(setup, self._temp, low_priority=not is_waited, backend_cache=backend_cache)
+            self._workers[is_without_card] = worker
         return worker
+
+    def _stop(self, is_without_card: bool) -> None:
+        if (worker := self._workers.pop(is_without_card, None)) is not None:
+            worker.close()
 
     def _show_progress(self, request: BuildRequest, deadline_s: float, stage: str, usage: Usage) -> None:
         job = request.job
@@ -179,6 +243,15 @@ class JobRunner:
         hardware = backends.backend(request.backend).key_parts(device, attempt.task["target"])
         failure = Failure(kind, request.backend, request.job.region, answer.stage, answer.cause)
         failure = self._failures.with_reproducer(failure, attempt.task, request.setup, circumstances, hardware, answer)
+        # Whatever broke the build may have left the worker in a bad state.
+        if kind != "compiler":
+            self.stop_worker()
+        may_need_card = attempt.is_without_card and kind not in _SAME_ON_CARD
+        if may_need_card and not attempt.task["target"]:
+            failure = replace(failure, advice=_ON_CARD_ADVICE)
+            self._note_need_of_card(attempt.key, failure, request)
+            request.attempts = [attempt.on_card(), *request.attempts[1:]]
+            return JobResult(_Kind.FAILED, failure, falls_back=True)
         # Another recipe cannot help with what happened before the compiler ran. Other sizes might.
         before_compiler = answer.stage in BEFORE_COMPILER
         if is_general(failure):
@@ -186,13 +259,10 @@ class JobRunner:
         else:
             left = request.attempts[1:]
             request.attempts = [later for later in left if not (before_compiler and later.key == attempt.key)]
-            recipe = None if before_compiler else attempt.recipe.name
+            recipe = WITHOUT_CARD if may_need_card else None if before_compiler else attempt.recipe.name
             self._history.note_failure(attempt.key, recipe, failure, circumstances)
         if not request.attempts:
             first = request.failure or failure
             self._breaker.note_failure(failure if is_general(failure) else first, circumstances)
             self._failures.warn(first)
-        # Whatever broke the build may have left the worker in a bad state.
-        if kind != "compiler":
-            self.stop_worker()
         return JobResult(_Kind.FAILED, failure)

@@ -20,6 +20,7 @@ class Runner(Protocol):
     def run(self, request: BuildRequest, must_stop: Callable[[], bool]) -> JobResult: ...
     def book_error(self, request: BuildRequest, error: Exception) -> JobResult: ...
     def stop_worker(self) -> None: ...
+    def leave_device(self) -> None: ...
 
 
 class BuildThread:
@@ -88,6 +89,8 @@ class BuildThread:
             elif not self._keeps_worker():
                 self._has_worker = False
                 self._runner.stop_worker()
+            elif not self._queue.is_held:
+                self._runner.leave_device()
         finally:
             self._worker.release()
         return request is not None
@@ -110,7 +113,5 @@ class BuildThread:
     def _keeps_worker(self) -> bool:
         if self._queue.is_held and not self._is_closed:
             return True
-        # A worker that has touched the GPU holds memory there.
-        requests = self._queue.open_requests()
-        is_soon_needed = bool(requests) and not any(request.uses_device_memory for request in requests)
+        is_soon_needed = not all(request.uses_device_memory for request in self._queue.open_requests())
         return is_soon_needed and time.monotonic() - self._busy_at < _WARM_WHILE_WAITING_S

@@ -21,10 +21,35 @@ BEFORE_COMPILER = ("start", "export")
 _KINDS = {"error": "compiler", "done": "crash"}
 _LONGEST_LINE = 300
 _FREE_MEMORY_SHARE = 0.8
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 
 
 def automatic_memory_cap() -> int:
     return int(available_memory() * _FREE_MEMORY_SHARE)
+
+
+def setup_for(task: Mapping[str, Any], setup: messages.Setup) -> messages.Setup:
+    """A task with a described card needs a worker of its own kind."""
+    if "card" not in task:
+        return setup
+    return {"comfyui": setup["comfyui"], "arguments": {**setup["arguments"], "cpu": False}, "card": task["card"]}
+
+
+def device_variables(setup: messages.Setup, inherited: Mapping[str, str]) -> dict[str, str]:
+    """Those that keep a worker off the card, or give it the server's allocator."""
+    if "card" in setup:
+        # Windows takes an empty value for none.
+        return {"CUDA_VISIBLE_DEVICES": "-1"}
+    if "allocator" not in setup:
+        return {}
+    # ComfyUI asks for a backend in a variable, which had no effect on the server if a pack had imported torch before.
+    variables = {}
+    for name in [name for name in _ALLOCATOR_VARIABLES if name in inherited] or _ALLOCATOR_VARIABLES[:1]:
+        others = [
+            each for each in inherited.get(name, "").split(",") if each and each.split(":")[0].strip() != "backend"
+        ]
+        variables[name] = ",".join([*others, f"backend:{setup['allocator']}"])
+    return variables
 
 
 @dataclass
@@ -64,6 +89,7 @@ class WorkerProcess:
         intermediates = Path(os.environ.get(INTERMEDIATES_VARIABLE) or folder).absolute()
         environment = {
             **os.environ,
+            **device_variables(setup, os.environ),
             **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(folder / "tmp")),
             "TORCHINDUCTOR_CACHE_DIR": str(intermediates / "i"),
             "TRITON_CACHE_DIR": str(intermediates / "t"),

@@ -6,11 +6,12 @@ from pathlib import Path
 import torch
 
 from ... import backends
+from ...contract.card import typical_card
 from ...contract.messages import BuildTask, Request
 from ...contract.values import encode
 from ...watchdog import Limits
 from ..artifacts.cache import GB
-from ..builds.worker_process import WorkerProcess, automatic_memory_cap
+from ..builds.worker_process import WorkerProcess, automatic_memory_cap, setup_for
 from ..options import DEFAULT_TIMEOUT_S
 from ..planning.ladder import ladder
 from ..settings import Settings
@@ -61,8 +62,10 @@ def _examine(settings: Settings, temp: Path, device: torch.device, name: str) ->
         "target": settings.target,
         "cut": None,
     }
+    if settings.target and recipe.builds_without_card:
+        task["card"], task["request"]["device"] = typical_card(settings.target), "cuda:0"
     try:
-        with WorkerProcess({"comfyui": None, "arguments": {}}, temp) as worker:
+        with WorkerProcess(setup_for(task, {"comfyui": None, "arguments": {}}), temp) as worker:
             answer = worker.run(task, _owner_limits(settings))
     except OSError as error:
         return Finding(name, "failed", f"no files could be written in {temp}: {error.strerror or error}")

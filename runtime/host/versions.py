@@ -38,4 +38,7 @@ def worker_setup(device: torch.device) -> Setup:
     }
     arguments["fast"] = sorted(feature.value for feature in args.fast or ())
     arguments["cpu"] = device.type == "cpu"
-    return {"comfyui": str(Path(comfy.ops.__file__).parents[1]), "arguments": arguments}
+    setup: Setup = {"comfyui": str(Path(comfy.ops.__file__).parents[1]), "arguments": arguments}
+    if device.type == "cuda":
+        setup["allocator"] = torch.cuda.get_allocator_backend()
+    return setup

@@ -6,6 +6,7 @@ import torch
 
 from ... import backends
 from ...backends import Recipe
+from ...contract.card import Card, describe_card, typical_card
 from ..artifacts.cache import GB
 from ..artifacts.history import Circumstances
 from ..builds.worker_process import automatic_memory_cap
@@ -32,12 +33,28 @@ class BackendConfig:
     calls_back: bool = False
     unavailable: Failure | None = None
     """Why nothing can be built. What the cache holds may still run."""
+    card: Card | None = None
+    """What the recipes that can build without the card are told of it. None if all are to build on the device."""
 
 
 def backend_configs(settings: Settings, node: NodeOptions, device: torch.device) -> list[BackendConfig]:
     """The likeliest winner first."""
     names = backends.LIKELIEST_FIRST if node.backend == AUTO else (node.backend,)
     return [_config(settings, node, name, device) for name in names]
+
+
+def card_device(device: torch.device) -> torch.device:
+    """The one that fake tensors claim to be on, for a call on `device`."""
+    return device if device.type == "cuda" else torch.device("cuda", 0)
+
+
+def _described_card(settings: Settings, device: torch.device, *, is_tuned: bool) -> Card | None:
+    if settings.target:
+        return typical_card(settings.target)
+    # Tuning times kernels. An older torch opens the device even to slice a fake tensor.
+    if settings.build_on_card or is_tuned or not hasattr(torch._C, "_ensureCUDADeviceGuardSet"):
+        return None
+    return describe_card(device)
 
 
 def _config(settings: Settings, node: NodeOptions, name: str, device: torch.device) -> BackendConfig:
@@ -65,13 +82,15 @@ def _config(settings: Settings, node: NodeOptions, name: str, device: torch.devi
     if name in settings.recipe:
         parts["recipe"] = settings.recipe[name]
 
-    usable = [recipe for recipe in recipes if not backend.probe(device, recipe.name)]
+    card = _described_card(settings, device, is_tuned=bool(tuning)) if recipes[0].builds_without_card else None
+    built_for = card_device(device) if card else device
+    usable = [recipe for recipe in recipes if not backend.probe(built_for, recipe.name)]
     config = BackendConfig(
-        name, device, usable, parts, circumstances, shapes, settings.target, calls_back=recipes[0].calls_back
+        name, device, usable, parts, circumstances, shapes, settings.target, recipes[0].calls_back, card=card
     )
     if usable:
         return config
-    missing = backend.probe(device, recipes[0].name)
+    missing = backend.probe(built_for, recipes[0].name)
     cause = f"this machine lacks {' and '.join(lack.what for lack in missing)}"
     advice = f"To install: {'; '.join(lack.fix for lack in missing)}"
     return replace(config, unavailable=Failure("unavailable", name, _EVERY_REGION, "probe", cause, advice))

@@ -1,4 +1,4 @@
-"""One call's way to its plan: take an artifact that is ready, ask for the builds and timings that are not, or wait."""
+"""One call's way to its plan: take an artifact that is ready, ask for builds, trials and timings, or wait."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -47,6 +47,7 @@ class CallPlanner:
         self._node, self._queue, self._configs = node, queue, configs
         self._candidates, self._site, self._misses = candidates, site, misses
         self._builds: dict[Candidate, BuildRequest] = {}
+        self._trials: dict[Artifact, BuildRequest] = {}
         self._timings: dict[Artifact, BuildRequest] = {}
 
     def plan(self) -> Plan:
@@ -90,7 +91,7 @@ class CallPlanner:
         if ready and (target := self._configs[0].target):
             return Eager(f"it is built for {target}, not for this machine")
         if ready:
-            return self._choose(ready)
+            return self._after_trials(ready)
         return Eager(reason) if reason else self._after_failures(obstacles)
 
     def _obstacle(self, candidate: Candidate) -> Failure | None:
@@ -130,6 +131,26 @@ class CallPlanner:
     def _submit(self, request: BuildRequest, priority: Priority) -> BuildRequest:
         request.position, request.node_id, request.priority = self._site.position, self._node.node_id, priority
         return self._queue.submit(request)
+
+    def _after_trials(self, ready: dict[Candidate, Artifact]) -> Plan:
+        """No artifact is loaded here before it has run in a worker."""
+        tried = {candidate: artifact for candidate, artifact in ready.items() if not candidate.awaits_trial(artifact)}
+        untried = {candidate: artifact for candidate, artifact in ready.items() if candidate not in tried}
+        for candidate, artifact in untried.items():
+            if artifact not in self._trials:
+                request, waits = candidate.trial_request(artifact), self._node.waits and not tried
+                request.wants_timing = self._node.backend == AUTO
+                self._trials[artifact] = self._submit(request, Priority.WAITED if waits else Priority.NEEDED)
+                # If the trial fails, the build that may have led here is asked for again, on the card.
+                self._builds.pop(candidate, None)
+                if waits:
+                    return Wait(self._trials[artifact])
+        if tried:
+            return self._choose(tried)
+        trial = self._trials[next(iter(untried.values()))]
+        return (
+            Eager.after(trial.failure) if trial.failure else Eager("it is built, and waits for its trial on the card")
+        )
 
     def _choose(self, ready: dict[Candidate, Artifact]) -> Plan:
         if self._node.backend != AUTO:

@@ -17,10 +17,10 @@ from ..artifacts.history import History
 from ..artifacts.library import Library
 from ..builds.circuit_breaker import CircuitBreaker
 from ..builds.failure_log import FailureLog
-from ..builds.request import Attempt, BuildRequest
+from ..builds.request import WITHOUT_CARD, Attempt, BuildRequest
 from ..failure import Failure
 from . import keys
-from .backend_config import BackendConfig
+from .backend_config import BackendConfig, card_device
 
 
 @dataclass(frozen=True)
@@ -86,10 +86,19 @@ class Candidate:
         if misfit := self._misfit(entry):
             found.changed = misfit
             return False
+        if history.awaits_trial(entry) and not self.config.target and self._remembered(entry.key, WITHOUT_CARD):
+            return False
         artifact = library.artifact(entry)
         if miss := artifact.guards.miss(options):
-            # If a build from this very process does not match its code, another would not either.
-            if miss.foreign or (library.was_built_here(entry) and artifact.guards.code_miss()):
+            # If a build from this very process does not match its code, another of its kind would not either.
+            is_hopeless = library.was_built_here(entry) and artifact.guards.code_miss()
+            if is_hopeless and not miss.foreign and "trial" in entry.meta:
+                if self.config.target:
+                    # ComfyUI rightly defines some functions in another way here than on the card.
+                    found.artifact = artifact
+                    return True
+                self._note_need_of_card(entry, miss.reason)
+            elif miss.foreign or is_hopeless:
                 found.foreign = artifact
             found.changed = miss.reason
             return False
@@ -102,6 +111,11 @@ class Candidate:
             return False
         found.artifact = artifact
         return True
+
+    def _note_need_of_card(self, entry: Entry, cause: str) -> None:
+        if not self._remembered(entry.key, WITHOUT_CARD):
+            failure = Failure("mismatch", self.config.name, self._call["region"], "export", cause)
+            self._records.history.note_failure(entry.key, WITHOUT_CARD, failure, self.config.circumstances)
 
     def _misfit(self, entry: Entry) -> str | None:
         """Why it is not for this block at these sizes. It reads plain data only, so any thread may ask."""
@@ -132,22 +146,31 @@ class Candidate:
             "cut": None,
             "precision": self.config.key_parts["precision"],
         }
+        card = self.config.card if recipe.builds_without_card else None
+        if card and (self.config.target or not self._remembered(key, WITHOUT_CARD)):
+            task["card"], task["request"] = card, {**self._call, "device": str(card_device(self.config.device))}
         return Attempt(key, recipe, task)
 
     def _remembered(self, key: Key, recipe: str) -> Failure | None:
         return self._records.history.failure(key, recipe, self.config.circumstances)
 
+    def _known_failure(self, attempt: Attempt) -> Failure | None:
+        without_card = self._remembered(attempt.key, WITHOUT_CARD) if attempt.is_without_card else None
+        return without_card or self._remembered(attempt.key, attempt.recipe.name)
+
     def attempts(self) -> list[Attempt]:
         """Those that are not known to fail."""
-        return [attempt for attempt in self._ladder() if not self._remembered(attempt.key, attempt.recipe.name)]
+        return [attempt for attempt in self._ladder() if not self._known_failure(attempt)]
 
     def obstacle(self) -> Failure | None:
         """Why there is no point in asking for a build."""
         config = self.config
         if failure := config.unavailable or self._records.breaker.of(config.name, config.circumstances):
             return failure
-        first = self._ladder()[0]
-        return None if self.attempts() else self._remembered(first.key, first.recipe.name)
+        return None if self.attempts() else self._known_failure(self._ladder()[0])
+
+    def awaits_trial(self, artifact: Artifact) -> bool:
+        return self._records.history.awaits_trial(artifact.entry)
 
     def speedup(self, artifact: Artifact) -> float | None:
         return self._records.history.speedup(artifact.entry)
@@ -163,6 +186,9 @@ class Candidate:
         if self._key not in self._known_keys:
             self._known_keys.append(self._key)
         return request
+
+    def trial_request(self, artifact: Artifact) -> BuildRequest:
+        return self._request("", []).trial_of(artifact.entry)
 
     def timing_request(self, artifact: Artifact) -> BuildRequest:
         return self._request("", []).timing_of(artifact.entry)
@@ -197,7 +223,9 @@ class Candidate:
     def with_reproducer(self, failure: Failure, entry: Entry) -> Failure:
         """The failure of a built artifact, with a reproducer of its build."""
         config = self.config
-        task, setup = self._attempt(entry.key, self.recipe_of(entry)).task, host.worker_setup(config.device)
+        # On the card, a replay runs what it has built.
+        task = self._attempt(entry.key, self.recipe_of(entry)).on_card().task
+        setup = host.worker_setup(config.device)
         return self._records.failures.with_reproducer(failure, task, setup, config.circumstances, config.key_parts)
 
     def reject(self, artifact: Artifact, kind: str, stage: str, cause: str) -> Failure:

@@ -4,12 +4,14 @@ from collections import Counter, defaultdict
 
 import torch
 
+from ...contract import Uncompilable
 from ...contract.messages import Request
 from ...contract.values import dtype_name
 from ...store import Key
 from ..artifacts.guards import describe_options
 from ..blocks.block import Block
 from ..blocks.call import Call
+from ..blocks.regions import is_lone_product
 from ..builds.queue import BuildQueue
 from ..options import NodeOptions
 from ..settings import Settings
@@ -47,6 +49,9 @@ class Planner:
             "opaque_attention": call.opaque_attention,
         }
         everyone = self.configs(call.device)
+        is_for_absent_card = self._settings.target and any(config.card for config in everyone)
+        if is_for_absent_card and is_lone_product(block.live.module) and not self._node.lowers_precision:
+            raise Uncompilable("a GPU runs a lone layer uncompiled")
         configs = [config for config in everyone if config.key_parts]
         able = [config for config in configs if config.calls_back]
         # Failing these, the others serve the blocks whose trace turns out to call nothing back.

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from cli.installs import Install
 from harness import workflow
@@ -22,7 +23,7 @@ DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 def test_a_model_is_built_for_a_card_that_is_not_here(tmp_path, model, dtype, target, blocks, sign):
     install = Install(tmp_path)
     graph = workflow(model, size=64, steps=1, kiln={"backend": "auto"})
-    code, answer, progress = install.render("build", graph, "--target", target, "--dtype", dtype)
+    code, answer, progress = install.render("build", graph, "--target", target, "--dtype", dtype, "--backend", "iree")
     assert (code, answer["errors"], answer["calls"]["compiled"]) == (0, [], 0), progress
     keys = [entry["key"] for entry in install.entries()]
     assert blocks <= {key["region"] for key in keys}
@@ -30,6 +31,27 @@ def test_a_model_is_built_for_a_card_that_is_not_here(tmp_path, model, dtype, ta
     modules = [path.read_bytes() for path in install.cache.rglob("*.vmfb")]
     assert len(modules) == len(keys) == answer["built"]
     assert all(sign in module for module in modules)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.version.cuda is None, reason="this torch has no CUDA support")
+@pytest.mark.parametrize(
+    ("model", "dtype", "blocks"), [("flux", "bf16", FLUX), ("sd21", "fp16", UNET)], ids=["flux", "sd21"]
+)
+def test_inductor_gives_cubins_for_a_card_that_is_not_here(tmp_path, model, dtype, blocks):
+    install = Install(tmp_path)
+    graph = workflow(model, size=64, steps=1, kiln={"backend": "auto"})
+    code, answer, progress = install.render(
+        "build", graph, "--target", "sm_89", "--dtype", dtype, "--backend", "inductor"
+    )
+    assert (code, answer["errors"], answer["calls"]["compiled"]) == (0, [], 0), progress
+    assert "failed" not in progress
+    keys = [entry["key"] for entry in install.entries()]
+    assert blocks <= {key["region"] for key in keys}
+    assert {key["gpu"] for key in keys} == {"sm_89"} and len(keys) == answer["built"]
+    cubins = list(install.cache.rglob("*.cubin"))
+    assert len({path.parent for path in cubins}) >= len(blocks)
+    assert all(b"sm_89" in path.read_bytes() for path in cubins)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ CUDA = torch.device("cuda", 0)
 )
 def test_a_target_gets_cubins_of_its_own_architecture(tmp_path, target):
     with FakeTensorMode():
-        inputs = [torch.empty(300, 72, dtype=torch.float16, device=CUDA)]
+        inputs = [torch.empty(300, 72, dtype=torch.float16 if target == "sm_75" else torch.bfloat16, device=CUDA)]
     program = export(lambda x: [functional.layer_norm(x, (72,))], inputs)
     (recipe,) = BACKEND.recipes(CPU, target)
     job = backends.Build(program, inputs, recipe.name, recipe.flags, tmp_path, lambda stage: None, target)

@@ -44,7 +44,7 @@ def fake_backend(name):
 
 
 class Bench:
-    alive, pid, low_priority, idle_bytes, setup = True, 1, False, 0, None
+    alive, pid, low_priority, idle_bytes, setup = True, 1, False, 0, {"arguments": {}}
 
     def __init__(self, folder):
         self.folder, self.settings, self.tasks, self.clock = folder, Settings(), [], Clock()
@@ -84,7 +84,7 @@ class Bench:
 
     def plan(self, *block, **widgets):
         planner = self.planner(*block, **widgets)
-        for _ in range(3):
+        for _ in range(4):
             if not isinstance(plan := planner.plan(), Wait):
                 return plan
             self.work(until=plan.request.ended.is_set)

@@ -1,6 +1,7 @@
 """The queue, driven by hand: `start_next` and `finish` stand for the worker."""
 
 import threading
+from dataclasses import replace
 
 import pytest
 from hypothesis import seed, settings
@@ -8,24 +9,29 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from comfyui_kiln.runtime.builds.jobs import JobList
-from comfyui_kiln.runtime.builds.queue import BuildQueue
+from comfyui_kiln.runtime.builds.queue import RAM_PATIENCE_S, BuildQueue
 from comfyui_kiln.runtime.builds.request import JobResult, Priority, State
 from comfyui_kiln.runtime.builds.thread import BuildThread
 from comfyui_kiln.runtime.failure import Failure
-from runtime.fakes import TURN_AFTER_S, Clock, Server, build, entry
+from runtime.fakes import LIMITS, TRIAL, TURN_AFTER_S, Clock, Server, build, entry
 
 Kind = JobResult.Kind
 FAILURE = Failure("timeout", "inductor", "Other", "compile", "it took too long")
 ENDED = (State.DONE, State.FAILED, State.CANCELLED)
+GB = 1 << 30
+AUTOMATIC = replace(LIMITS, memory_is_automatic=True)
 
 
 class Bench:
     def __init__(self):
         self.jobs, self.server, self.clock = JobList(), Server(), Clock()
-        self.queue = BuildQueue(self.jobs, self.server, TURN_AFTER_S, self.clock)
+        self.ram_cap = 64 * GB
+        self.queue = BuildQueue(self.jobs, self.server, TURN_AFTER_S, self.clock, lambda: self.ram_cap)
 
     def succeed(self, request):
-        built = None if request.to_time else entry(request.name)
+        built = request.to_try
+        if request.attempts:
+            built = entry(request.name, **({"trial": TRIAL} if request.attempts[0].is_without_card else {}))
         self.queue.finish(request, JobResult(Kind.DONE, built=built))
 
     def states(self):
@@ -121,9 +127,88 @@ def test_a_build_that_another_server_has_lets_others_pass(bench):
     assert queue.start_next() is blocked
 
 
+def gpu_build(name="Block", **fields):
+    return build(name, device="cuda:0", without_card=True, **fields)
+
+
+def test_a_gpu_build_runs_beside_the_sampler_and_only_its_trial_waits_for_the_card(bench):
+    queue, bench.server.idle, bench.server.free_bytes = bench.queue, False, 0
+    request = queue.submit(gpu_build(wants_timing=True))
+    assert queue.start_next() is request and not queue.must_stop(request)
+    queue.before_sampling(may_unload=True)
+    bench.succeed(request)
+    trial = request.sequel
+    assert queue.start_next() is None and trial.job.waiting == "the sampler has the GPU"
+
+    bench.server.idle = True
+    bench.clock.now += 100 * TURN_AFTER_S
+    assert queue.start_next() is None and trial.job.waiting == "too little VRAM is free"
+    bench.server.free_bytes = GB
+    assert queue.start_next() is trial
+    bench.server.idle = False
+    assert queue.must_stop(trial)
+    bench.succeed(trial)
+    assert bench.states() == [("fast", "done"), ("trial", "done"), ("timing", "queued")]
+    assert (trial.sequel.device_bytes, bench.server.unloads) == (3.5 * GB, [])
+
+
+@pytest.mark.parametrize(("free_bytes", "unloads"), [(4 * GB, []), (2 * GB, [3.5 * GB] * 2)])
+def test_one_turn_serves_all_trials_and_their_timings_and_frees_only_what_they_lack(bench, free_bytes, unloads):
+    queue, bench.server.idle, bench.server.free_bytes = bench.queue, False, free_bytes
+    for name in "AB":
+        bench.clock.now += TURN_AFTER_S
+        queue.submit(gpu_build(name, wants_timing=True))
+        bench.succeed(queue.start_next())
+    # The waiting sampler drives the worker.
+    bench.server.check_interrupt = lambda: (request := queue.start_next()) and bench.succeed(request)
+    queue.before_sampling(may_unload=True)
+    assert queue.open_requests() == []
+    assert bench.states().count(("timing", "done")) == 2
+    assert bench.server.unloads == unloads
+
+
+def test_trials_gather_so_that_one_worker_on_the_card_serves_them(bench):
+    for name in "ABC":
+        bench.queue.submit(gpu_build(name))
+    order = []
+    while request := bench.queue.start_next():
+        order.append(request.call["region"] + "?" * bool(request.to_try))
+        bench.succeed(request)
+        bench.clock.now += TURN_AFTER_S * 0.6
+    assert order == ["A", "B", "A?", "B?", "C", "C?"]
+
+
+def test_a_build_that_falls_back_to_the_card_waits_for_it(bench):
+    queue, bench.server.idle = bench.queue, False
+    request = queue.submit(gpu_build())
+    queue.start_next().attempts[0] = request.attempts[0].on_card()
+    queue.finish(request, JobResult(Kind.FAILED, FAILURE, falls_back=True))
+    assert (queue.start_next(), request.job.waiting, request.failure) == (None, "the sampler has the GPU", None)
+    bench.server.idle = True
+    bench.succeed(queue.start_next())
+    assert bench.states() == [("fast", "failed"), ("fast", "done")]
+
+
+def test_a_job_waits_for_the_ram_that_it_needs_and_says_so(bench):
+    queue, bench.ram_cap = bench.queue, GB
+    request = queue.submit(gpu_build(limits=AUTOMATIC))
+    assert queue.start_next() is None
+    assert "too little RAM is free for a worker of 1.5 GB" in bench.server.texts[-1]
+    bench.ram_cap = 1.6 * GB
+    bench.succeed(queue.start_next())
+
+    bench.clock.now += TURN_AFTER_S
+    assert (queue.start_next(), queue.take_turn()) == (None, [])
+    bench.clock.now += RAM_PATIENCE_S
+    assert queue.start_next() is request.sequel
+
+
 class Runner:
     def __init__(self):
         self.workers = 0
+
+    def leave_device(self):
+        pass
 
     def run(self, request, must_stop):
         self.workers = 1
@@ -196,12 +281,12 @@ class Scheduling(RuleBasedStateMachine):
 
     @rule(
         name=st.sampled_from("ABC"),
-        device=st.sampled_from(["cpu", "cuda:0"]),
+        place=st.sampled_from([{}, {"device": "cuda:0"}, {"device": "cuda:0", "without_card": True}]),
         priority=st.sampled_from(Priority),
         wants_timing=st.booleans(),
     )
-    def submit(self, name, device, priority, wants_timing):
-        placed = self.queue.submit(build(name, device=device, priority=priority, wants_timing=wants_timing))
+    def submit(self, name, place, priority, wants_timing):
+        placed = self.queue.submit(build(name, **place, limits=AUTOMATIC, priority=priority, wants_timing=wants_timing))
         assert placed.state not in (*ENDED, State.CANCELLING)
 
     @precondition(lambda self: self.bench.jobs.all())
@@ -212,9 +297,12 @@ class Scheduling(RuleBasedStateMachine):
         assert self.queue.cancel(job.id) == was_open
         assert is_running or not job.is_open
 
-    @rule(idle=st.booleans(), has_room=st.booleans(), seconds=st.sampled_from([0, 1, TURN_AFTER_S]))
-    def change_the_server(self, idle, has_room, seconds):
+    @rule(
+        idle=st.booleans(), has_room=st.booleans(), has_ram=st.booleans(), seconds=st.sampled_from([0, 1, TURN_AFTER_S])
+    )
+    def change_the_server(self, idle, has_room, has_ram, seconds):
         self.bench.server.idle, self.bench.server.free_bytes = idle, has_room << 40
+        self.bench.ram_cap = has_ram << 40
         self.bench.clock.now += seconds
 
     @rule()
@@ -231,7 +319,16 @@ class Scheduling(RuleBasedStateMachine):
     @precondition(lambda self: self.queue.running is None)
     @rule()
     def start_a_job(self):
-        self.queue.start_next()
+        request = self.queue.start_next()
+        if request and request.uses_device_memory and not request.is_waited:
+            assert self.bench.server.idle and self.bench.server.free_bytes
+
+    @precondition(lambda self: self.queue.running is not None and self.queue.running.attempts)
+    @rule()
+    def fall_back_to_the_card(self):
+        request = self.queue.running
+        request.attempts[0] = request.attempts[0].on_card()
+        self.queue.finish(request, JobResult(Kind.FAILED, FAILURE, falls_back=True))
 
     @precondition(lambda self: self.queue.running is not None)
     @rule(kind=st.sampled_from(Kind))
@@ -257,15 +354,15 @@ class Scheduling(RuleBasedStateMachine):
         assert at_work == [self.queue.running] * (self.queue.running is not None)
 
     def teardown(self):
-        """Everything ends even on a server that is never idle and has no VRAM to spare."""
+        """Everything ends even on a server that is never idle and has no memory to spare."""
         if self.hold:
             self.hold_or_let_go()
-        self.change_the_server(False, False, TURN_AFTER_S)
+        self.change_the_server(False, False, False, RAM_PATIENCE_S)
         self.work_off(lambda request: True, between_jobs=self.start_a_sampler)
         assert not any(job.is_open for job in self.bench.jobs.all())
 
     def work_off(self, is_meant, between_jobs=lambda: None):
-        for _ in range(30):
+        for _ in range(60):
             self.requests |= set(self.queue.open_requests())
             if not any(is_meant(request) and not request.ended.is_set() for request in self.requests):
                 return

@@ -1,0 +1,63 @@
+"""The two halves of a GPU build in a real worker: the first as on a card, and the second on the CPU."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from comfyui_kiln.contract import messages
+from comfyui_kiln.contract.code import fingerprint
+from comfyui_kiln.runtime.builds.request import WORKER_RAM_BYTES
+from comfyui_kiln.runtime.builds.worker_process import WorkerProcess, setup_for
+from comfyui_kiln.watchdog import Limits
+from comfyui_kiln.worker import job, trial
+from comfyui_kiln.worker.errors import MismatchError
+from comfyui_kiln.worker.examples import shared_weights
+from support import build_requests as requests
+
+LIMITS = Limits(600, 8 << 30, 120)
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="this torch has no CUDA support")
+def test_a_worker_builds_for_a_card_that_it_cannot_see(tmp_path, comfyui):
+    import comfy.ops
+
+    pytest.importorskip("triton")
+    task = requests.task_for(requests.on_gpu(requests.vae_attention(dtype=torch.bfloat16)), card=requests.CARD)
+    with WorkerProcess(setup_for(task, {"comfyui": str(comfyui), "arguments": {"cpu": True}}), tmp_path) as worker:
+        answer = worker.run(task, LIMITS)
+        assert answer.kind is None, answer.log
+        cubins = list((answer.folder / messages.ARTIFACT).glob("*.cubin"))
+        assert cubins and all(b"sm_89" in cubin.read_bytes() for cubin in cubins)
+        assert "trial" not in (answer.folder / messages.STAGES).read_text()
+        assert worker.idle_bytes < WORKER_RAM_BYTES
+    assert answer.record["trial"]["shapes"] == [[1, 512, 4, 4]]
+    # ComfyUI defines this function in one way on a CPU, and in another on a card.
+    marks = {(module, path): mark for module, path, mark in answer.record["guards"]["code"]}
+    mark = marks["comfy.ldm.modules.diffusionmodules.model", "comfy.ops.scaled_dot_product_attention"]
+    assert (mark == fingerprint(comfy.ops.scaled_dot_product_attention)) == torch.cuda.is_available()
+
+
+def test_a_trial_runs_the_artifact_at_the_planned_size_and_tells_a_wrong_one(tmp_path):
+    request = requests.request_for(nn.Linear(8, 8), input=(2, 1000, 8))
+    handle = job.run(requests.task_for(request, [[1]]), tmp_path, lambda stage: None)["handle"]
+    task = {"backend": "inductor", "handle": handle, "trial": {"shapes": [[2, 9, 8]]}, "precision": "model"}
+    # No machine has the memory for the call's own size.
+    huge = {**request, "inputs": [([2, 1 << 40, 8], "float32")]}
+    assert trial.run({**task, "request": huge}, tmp_path, lambda stage: None) == {}
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(MismatchError, match="differs from eager"):
+        patch.setattr(nn.Linear, "forward", lambda self, input: input @ self.weight + self.bias)
+        trial.run({**task, "request": request}, tmp_path, lambda stage: None)
+
+
+def test_shared_weights_differ_and_keep_their_scale_in_the_memory_of_the_largest():
+    layouts = [([256, 64], "float32")] * 8 + [([64], "float32")] * 2 + [([8, 4, 3, 3], "float16"), ([], "float32")]
+    weights = shared_weights(layouts, torch.device("cpu"))
+    assert [(list(each.shape), str(each.dtype)[6:]) for each in weights] == layouts
+    assert all(each.is_contiguous() and each.data_ptr() % 16 == 0 for each in weights)
+    assert len({float(each.flatten()[0]) for each in weights}) == len(weights)
+    assert all(math.isclose(each.var(), 1 / 64, rel_tol=0.1) for each in weights[:8])
+    storages = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in weights}
+    assert sum(storages.values()) < 1.2 * weights[0].nbytes
