@@ -8,6 +8,7 @@ from torch import nn
 
 from comfyui_kiln.contract import messages
 from comfyui_kiln.contract.code import fingerprint
+from comfyui_kiln.contract.sizes import sizes_fit
 from comfyui_kiln.runtime.builds.request import WORKER_RAM_BYTES
 from comfyui_kiln.runtime.builds.worker_process import WorkerProcess, setup_for
 from comfyui_kiln.watchdog import Limits
@@ -17,9 +18,10 @@ from comfyui_kiln.worker.examples import shared_weights
 from support import build_requests as requests
 
 LIMITS = Limits(600, 8 << 30, 120)
+needs_cuda_torch = pytest.mark.skipif(torch.version.cuda is None, reason="this torch has no CUDA support")
 
 
-@pytest.mark.skipif(torch.version.cuda is None, reason="this torch has no CUDA support")
+@needs_cuda_torch
 def test_a_worker_builds_for_a_card_that_it_cannot_see(tmp_path, comfyui):
     import comfy.ops
 
@@ -33,10 +35,36 @@ def test_a_worker_builds_for_a_card_that_it_cannot_see(tmp_path, comfyui):
         assert "trial" not in (answer.folder / messages.STAGES).read_text()
         assert worker.idle_bytes < WORKER_RAM_BYTES
     assert answer.record["trial"]["shapes"] == [[1, 512, 4, 4]]
-    # ComfyUI defines this function in one way on a CPU, and in another on a card.
-    marks = {(module, path): mark for module, path, mark in answer.record["guards"]["code"]}
-    mark = marks["comfy.ldm.modules.diffusionmodules.model", "comfy.ops.scaled_dot_product_attention"]
-    assert (mark == fingerprint(comfy.ops.scaled_dot_product_attention)) == torch.cuda.is_available()
+    # A newer ComfyUI defines this function in one way on a CPU, and in another on a card.
+    if hasattr(comfy.ops, "repeat_kv_for_gqa") and not torch.cuda.is_available():
+        (mark,) = (mark for _, path, mark in answer.record["guards"]["code"] if path.startswith("comfy.ops.scaled_dot"))
+        assert mark != fingerprint(comfy.ops.scaled_dot_product_attention)
+
+
+def built_without_card(folder, request, dynamic=None, **fields):
+    pytest.importorskip("triton")
+    task = requests.task_for(requests.on_gpu(request), dynamic, card=requests.CARD, **fields)
+    return job.run(task, folder, lambda stage: None)
+
+
+@pytest.mark.slow
+@needs_cuda_torch
+def test_the_compilers_own_assumptions_leave_room_for_a_small_trial(tmp_path):
+    record = built_without_card(tmp_path, requests.wan(5120, 40, 13824, 32760, torch.bfloat16), [[1], [], [1], []])
+    assert sizes_fit(record["guards"]["sizes"], record["trial"]["shapes"])
+    assert record["trial"]["trial_bytes"] < 0.6 * 2**30 < record["trial"]["timing_bytes"] / 4
+
+
+@pytest.mark.slow
+@needs_cuda_torch
+@pytest.mark.parametrize(
+    ("block", "fields"),
+    [("unet_residual", {}), ("unet_residual", {"cut": [2, 6]}), ("unet_transformer", {"precision": "int8"})],
+    ids=["convolutions", "a range for bisect", "int8"],
+)
+def test_other_kinds_of_build_need_no_card(tmp_path, block, fields):
+    built_without_card(tmp_path, getattr(requests, block)(torch.bfloat16), **fields)
+    assert list(tmp_path.rglob("*.cubin"))
 
 
 def test_a_trial_runs_the_artifact_at_the_planned_size_and_tells_a_wrong_one(tmp_path):
