@@ -17,6 +17,7 @@ EVERY_SETTING = {
     "flags": {"iree": ["--iree-opt-level=O3"]},
     "recipe": {"inductor": "aoti"},
     "target": "gfx942",
+    "build_on_card": True,
 }
 
 

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from comfyui_kiln.backends.described_card import answering_for
+from comfyui_kiln.backends.opaque_linear import CALL_LAYERS
 from comfyui_kiln.contract import Uncompilable
 from comfyui_kiln.runtime.artifacts.cache import GB
 from comfyui_kiln.worker.size_guards import size_guards
@@ -56,6 +57,15 @@ def test_it_declines_what_a_real_run_would(monkeypatch, forward, reason):
     for is_fake in (False, True):
         with pytest.raises(Uncompilable, match=reason):
             traced(request, is_fake=is_fake)
+
+
+def test_layers_that_stay_with_the_server_get_weights_of_their_own_in_the_memory_of_one():
+    request = requests.request_for(nn.Sequential(nn.SiLU()), input=(1, 4, 512))
+    layer = {"opaque": [512, 512], "has": ["weight"]}
+    request["skeleton"] = {**request["skeleton"], "children": [(str(number), layer) for number in range(4)]}
+    trace, _ = traced(request, is_fake=False)
+    assert len({float(layer(trace.inputs[0]).sum()) for layer in CALL_LAYERS.get()}) == 4
+    assert 1 << 20 < plan_trial(traced(request)[1], request, [])["trial_bytes"] < 1.1 * (1 << 20)
 
 
 def test_torchs_own_attention_never_becomes_the_unfused_kernel():
