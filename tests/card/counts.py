@@ -7,7 +7,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 aten = torch.ops.aten
 
@@ -15,6 +15,7 @@ _UNWRITTEN = {aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, a
 _WAITING = {aten.item, aten._local_scalar_dense, aten.is_nonzero, aten.equal, aten.allclose, aten.nonzero}
 _WAITING_METHODS = {torch.Tensor.cpu, torch.Tensor.tolist, torch.Tensor.numpy}
 _CONVOLUTIONS = {aten.conv2d, aten.conv3d, aten.convolution, aten.cudnn_convolution}
+_PRODUCTS = {aten.linear, aten.mm, aten.addmm, aten.bmm, aten.baddbmm}
 _POISON = 0xFF  # NaN in every float type
 
 
@@ -101,14 +102,14 @@ def _launches(op, args, kwargs, results):
 class OpCounter(TorchDispatchMode):
     """Use it in inference mode, where `linear` or `rms_norm` arrives whole, and not in its parts for the CPU."""
 
-    def __init__(self, counts, memory):
+    def __init__(self, counts, memory, computes=True):
         super().__init__()
-        self._counts, self._memory = counts, memory
+        self._counts, self._memory, self._computes = counts, memory, computes
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         known = {tensor.untyped_storage()._cdata for tensor in _tensors((args, kwargs))}
-        returned = op(*args, **kwargs)
+        returned = op(*args, **kwargs) if self._computes else _without_matrix_work(op, args, kwargs)
         results = _tensors(returned)
         fresh = [tensor.untyped_storage() for tensor in results if tensor.untyped_storage()._cdata not in known]
         fresh = [storage for storage in fresh if storage.nbytes()]
@@ -117,11 +118,24 @@ class OpCounter(TorchDispatchMode):
         for storage in fresh:
             self._memory.add(storage)
         if op.overloadpacket in _UNWRITTEN:
-            for storage in fresh:
+            for storage in fresh if self._computes else ():
                 storage.fill_(_POISON)
         elif fresh or (op._schema.is_mutable and torch.Tag.inplace_view not in op.tags and not _is_idle(op, args)):
             self._counts.kernels += _launches(op, args, kwargs, results)
         return returned
+
+
+def _without_matrix_work(op, args, kwargs):
+    if op.overloadpacket is aten.scaled_dot_product_attention:
+        return torch.empty_like(args[0])
+    if op.overloadpacket not in _CONVOLUTIONS | _PRODUCTS:
+        return op(*args, **kwargs)
+    if "out" in kwargs:
+        return kwargs["out"]
+    shaped = op(*tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), args), **kwargs)
+    if op.overloadpacket in _CONVOLUTIONS and not (args[0].is_contiguous() and args[1].is_contiguous()):
+        return args[0].new_empty(shaped.movedim(1, -1).shape).movedim(-1, 1)
+    return args[0].new_empty(shaped.shape)
 
 
 def _is_idle(op, args):

@@ -80,7 +80,11 @@ def _no_cpp_compiler():
 
 
 class Card:
-    """A context manager. Without `computes`, Triton kernels are checked and counted, and move no bytes."""
+    """A context manager.
+
+    Without `computes` it counts blocks of any size, and their results mean nothing. Matrix work is left out, and a
+    Triton kernel's bytes are those of its first program's sectors, times its programs.
+    """
 
     def __init__(self, architecture="sm_89", *, computes=True):
         self.architecture, self.computes = architecture, computes
@@ -143,14 +147,14 @@ class Card:
         """Gives the `Counts` of what runs within. Memory that nothing has written yet reads as NaN there."""
         self._counts, self._memory = counts, memory = Counts(), Memory()
         try:
-            with torch.inference_mode(), _pytorch_attention(), OnHost(counts), OpCounter(counts, memory):
+            with torch.inference_mode(), _pytorch_attention(), OnHost(counts), OpCounter(counts, memory, self.computes):
                 yield counts
         finally:
             self._counts, self._memory = Counts(), Memory()
 
     def run(self, program, tensors):
         """The results and `Counts` of one call of a loaded artifact, or of `Block.eager`, on copies of the tensors."""
-        copies = [tensor.clone() for tensor in tensors]
+        copies = [tensor.clone() for tensor in tensors] if self.computes else tensors
         with self.counting() as counts:
             return list(program(list(copies))), counts
 
@@ -173,14 +177,20 @@ class Card:
             values = [self._value(kind, argument) for kind, argument in zip(kinds, arguments, strict=True)]
             # Triton appends pointers to scratch memory.
             named = dict(zip(kernel.parameters, values, strict=False))
-            traffic = kernel.run((x, y, z), named) if self.computes and x * y * z else None
-        for span in traffic.spans() if traffic else ():
-            self._memory.check(name, *span)
-        self._counts.kernels.append(Launch(name, traffic.bytes() if traffic else 0, math.prod((x, y, z))))
+            moved = self._execute(name, kernel, (x, y, z), named)
+        self._counts.kernels.append(Launch(name, moved, x * y * z))
         shown = [bool(value) if kernel.parameters[key].startswith("*") else value for key, value in named.items()]
         self.log.append(
             [name, x * y * z, warps * WARP, stream, list(map(list, zip(parameter_bytes, shown, strict=False)))]
         )
+
+    def _execute(self, name, kernel, grid, arguments):
+        if not self.computes:
+            return kernel.sample(grid, arguments).bytes() * math.prod(grid)
+        traffic = kernel.run(grid, arguments)
+        for span in traffic.spans():
+            self._memory.check(name, *span)
+        return traffic.bytes()
 
     def _value(self, kind, argument):
         if kind == "O" and isinstance(argument, torch.Tensor):

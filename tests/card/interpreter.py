@@ -17,6 +17,7 @@ from triton.runtime.jit import JITFunction
 
 _ARGUMENT_TYPES = {"i32": numpy.int32, "i64": numpy.int64, "fp32": numpy.float32, "fp64": numpy.float64}
 _MOST_LANES = 1 << 18
+_SECTOR_BYTES = 32
 
 
 class Kernel:
@@ -33,17 +34,38 @@ class Kernel:
 
     def run(self, grid, arguments):
         """`arguments` are numbers, by parameter. Returns the launch's `Traffic`."""
-        for name in self.multiples_of_16 & arguments.keys():
-            assert arguments[name] % 16 == 0, f"{self.function.__name__} was compiled for a {name} divisible by 16"
         traffic = Traffic(value for name, value in arguments.items() if self.parameters[name].startswith("*"))
         grid, constants = _in_fewer_programs(grid, self.constants, self._most_lanes)
+        self._interpret(grid, itertools.product(*map(range, grid)), arguments, constants, traffic)
+        return traffic
+
+    def sample(self, grid, arguments):
+        """Runs the first program alone, which is quick at any size. Returns its `Sectors`."""
+        self._interpret(grid, [(0, 0, 0)], arguments, self.constants, sectors := Sectors())
+        return sectors
+
+    def _interpret(self, grid, programs, arguments, constants, traffic):
+        for name in self.multiples_of_16 & arguments.keys():
+            assert arguments[name] % 16 == 0, f"{self.function.__name__} was compiled for a {name} divisible by 16"
         with _interpreting(self.function, traffic):
             values = {name: _scalar(value, self.parameters[name]) for name, value in arguments.items()}
             interpreter_builder.set_grid_dim(*grid)
-            for program in itertools.product(*map(range, grid)):
+            for program in programs:
                 interpreter_builder.set_grid_idx(*program)
                 self.function(**values, **constants)
-        return traffic
+
+
+class Sectors:
+    """What one program reads and writes, in the units that a card fetches. A strided access pays for the gaps."""
+
+    def __init__(self):
+        self._touched = {"read": set(), "write": set()}
+
+    def note(self, access, pointers, mask):
+        self._touched[access].update(numpy.unique(_addresses(pointers, mask) // _SECTOR_BYTES).tolist())
+
+    def bytes(self):
+        return _SECTOR_BYTES * sum(map(len, self._touched.values()))
 
 
 class Traffic:
@@ -54,7 +76,7 @@ class Traffic:
         self._touched = {}
 
     def note(self, access, pointers, mask):
-        addresses = pointers.data[numpy.broadcast_to(mask.data, pointers.data.shape)].astype(numpy.int64)
+        addresses = _addresses(pointers, mask)
         if addresses.size:
             size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
             assert addresses.min() >= self._pointers[0], "a kernel reaches below its buffers"
@@ -73,6 +95,10 @@ class Traffic:
         """The first address and the end of each buffer's touched part."""
         for (_, start, size), touched in self._touched.items():
             yield start + size * int(touched.argmax()), start + size * (touched.size - int(touched[::-1].argmax()))
+
+
+def _addresses(pointers, mask):
+    return pointers.data[numpy.broadcast_to(mask.data, pointers.data.shape)].astype(numpy.int64)
 
 
 def _in_fewer_programs(grid, constants, most):
