@@ -68,7 +68,7 @@ def as_sdpa(
     return result.to(dtype).transpose(1, 2).contiguous()
 
 
-def _result_like(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: object) -> torch.Tensor:
+def result_like(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: object) -> torch.Tensor:
     return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
 
 
@@ -125,7 +125,7 @@ def opaque_result_like(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, heads:
 if not hasattr(torch.ops.kiln, "attention"):
     torch.library.define("kiln::attention", SCHEMA)
     torch.library.impl("kiln::attention", "CompositeExplicitAutograd", run_chosen_kernel)
-    torch.library.register_fake("kiln::attention", _result_like)
+    torch.library.register_fake("kiln::attention", result_like)
     torch.library.define("kiln::opaque_attention", OPAQUE_SCHEMA)
     torch.library.impl("kiln::opaque_attention", "CompositeExplicitAutograd", call_as_the_block_did)
     torch.library.register_fake("kiln::opaque_attention", opaque_result_like)

@@ -14,7 +14,7 @@ from ..interface import Backend, Handle, Missing, Program, Recipe, UnsupportedEr
 from ..source import source_digest
 from . import processor, toolchain
 from .aoti_load import load_aoti
-from .flags import REWRITES
+from .flags import GPU_REWRITES, REWRITES
 from .pool import POOL
 from .wrapper_load import load_wrapper
 
@@ -26,10 +26,15 @@ _GPU_TUNING = (
 # An older torch has no `deterministic`. It would time reductions too, and the winner would decide the result's bits.
 _TUNING = _GPU_TUNING if torch.__version__ >= "2.10" else ()
 
+# Kiln's rewrites choose the layouts in Inductor's place. They count on how NVIDIA's libraries work.
+_GPU_FLAGS = (
+    () if torch.version.hip else ("layout_optimization=false", *(f"rewrite.{name}=true" for name in GPU_REWRITES))
+)
+
 LADDERS = {
     "cpu": (Recipe("wrapper", tuple(f"rewrite.{name}=true" for name in REWRITES)), Recipe("aoti")),
     "cuda": (
-        Recipe("wrapper", tuning=_TUNING, replayable=True, builds_without_card=not torch.version.hip),
+        Recipe("wrapper", _GPU_FLAGS, tuning=_TUNING, replayable=True, builds_without_card=not torch.version.hip),
         Recipe("aoti", tuning=_TUNING),
     ),
 }

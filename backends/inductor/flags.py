@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 REWRITES = ("linear", "int8_linear", "convolution", "attention", "gelu", "widen")
+GPU_REWRITES = ("group_norm", "pointwise", "patches", "channels_last", "fastest_attention")
 
-_REWRITE_DEFAULTS = {f"rewrite.{name}": False for name in REWRITES}
+_REWRITE_DEFAULTS = {f"rewrite.{name}": False for name in (*REWRITES, *GPU_REWRITES)}
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -22,7 +23,7 @@ def parse_flags(flags: Sequence[str], inductor_defaults: Mapping[str, Any]) -> F
     """Of two flags with one key the later counts, so the owner's override the recipe's."""
     defaults = {**inductor_defaults, **_REWRITE_DEFAULTS}
     values = dict(_parse(flag, defaults) for flag in flags)
-    rewrites = [name for name in REWRITES if values.pop(f"rewrite.{name}", False)]
+    rewrites = [name for name in (*REWRITES, *GPU_REWRITES) if values.pop(f"rewrite.{name}", False)]
     return Flags(rewrites, values)
 
 

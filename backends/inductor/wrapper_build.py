@@ -14,6 +14,8 @@ from ..interface import Build, Handle
 from .cpp import Compiler
 from .cpu.library import compile_kernels
 from .cpu.rewrites import rewrite
+from .flags import REWRITES
+from .gpu.rewrites import rewrite as rewrite_for_gpu
 from .processor import this_processor
 from .triton_build import compile_triton
 from .wrapper_load import CONSTANTS_FILE, WRAPPER_FILE, wrapper_globals
@@ -49,7 +51,9 @@ def build_wrapper(job: Build, rewrites: Collection[str]) -> Handle:
     on_cpu = job.inputs[0].device.type == "cpu"
     with Compiler() as compiler:
         job.on_stage("compile: lower")
-        is_rewritten = on_cpu and rewrite(graph, rewrites, this_processor())
+        if not on_cpu:
+            rewrite_for_gpu(graph, rewrites)
+        is_rewritten = on_cpu and rewrite(graph, [name for name in rewrites if name in REWRITES], this_processor())
         tuned = compile_kernels(compiler, this_processor()) if is_rewritten else None
         header = compiler.prefix_header() if on_cpu else None
         source = _lower(graph, job.folder)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..attention import call_as_the_block_did, run_chosen_kernel
+from ..fastest_attention import CHOOSER
 from ..interface import Handle, Program
 from ..opaque_call import call_out
 from ..opaque_linear import call_layer
@@ -56,6 +57,7 @@ def wrapper_globals() -> dict[str, Any]:
         "reinterpret_tensor": _guards._reinterpret_tensor,
         # Kiln's ops are Python, and a way through torch's dispatcher and back takes longer than a kernel's launch.
         "kiln_attention": run_chosen_kernel,
+        "kiln_attention_fastest": CHOOSER.attend,
         "kiln_opaque_attention": call_as_the_block_did,
         "kiln_opaque_call": call_out,
         "kiln_opaque_linear": call_layer,

@@ -10,7 +10,7 @@ from ..failure import Failure
 from .cache import Cache
 
 _FAILED, _REJECTED, _TIMED = "failed", "rejected", "timed"
-_TO_ANNOUNCE, _TRIED = "announce", "tried"
+_TO_ANNOUNCE, _TRIED, _ATTENTION = "announce", "tried", "attention"
 _FAILURE_NOTES = ((_FAILED, True), (_FAILED, False), (_REJECTED, True))
 """Their kinds, and whether they are this machine's alone."""
 _ANY_RECIPE = "*"
@@ -100,6 +100,12 @@ class History:
 
     def note_speedup(self, entry: Entry, speedup: float) -> None:
         self._write(_TIMED, entry.id, {"speedup": speedup}, local=True)
+
+    def attention_kernel(self, case: str) -> str | None:
+        return (self._read(_ATTENTION, case) or {}).get("kernel")
+
+    def note_attention_kernel(self, case: str, kernel: str) -> None:
+        self._write(_ATTENTION, case, {"kernel": kernel}, local=True)
 
     def failures(self) -> list[Failure]:
         """All that `forget_failures` would forget."""

@@ -127,7 +127,7 @@ class OpCounter(TorchDispatchMode):
 
 def _without_matrix_work(op, args, kwargs):
     if op.overloadpacket is aten.scaled_dot_product_attention:
-        return torch.empty_like(args[0])
+        return torch.zeros_like(args[0])
     if op.overloadpacket not in _CONVOLUTIONS | _PRODUCTS:
         return op(*args, **kwargs)
     if "out" in kwargs:

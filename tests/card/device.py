@@ -3,36 +3,33 @@
 import atexit
 import contextlib
 import functools
-import math
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
-import types
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
 import triton
-from torch._dynamo.device_interface import CudaInterface
 from torch._inductor import cpp_builder
-from torch._inductor.runtime import triton_helpers
-from torch._inductor.runtime.hints import DeviceProperties
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from card.attention import AttentionKernels, pytorch_attention
 from card.counts import Counts, Launch, Memory, OnHost, OpCounter
 from card.interpreter import Kernel
 from card.real_launcher import STREAM, run_on_host_memory
+from comfyui_kiln.backends.described_card import answering_for
+from comfyui_kiln.backends.fastest_attention import CHOOSER
+from comfyui_kiln.contract.card import typical_card
 from comfyui_kiln.worker.stand_ins import StandIns
 from inductor.programs import BACKEND, build, export
 
 CUDA = torch.device("cuda", 0)
 WARP = 32
-MULTIPROCESSORS = {"sm_86": 82, "sm_89": 128, "sm_90": 132, "sm_120": 170}
-"""Those of an RTX 3090, an RTX 4090, an H100 and an RTX 5090."""
+ARCHITECTURES = "sm_86", "sm_89", "sm_90", "sm_120"
 
 _PARAMETER_BYTES = {"O": 8, "K": 8, "l": 8, "L": 8, "d": 8, "i": 4, "I": 4, "f": 4}
 _KERNELS = {}
@@ -83,47 +80,33 @@ class Card:
     """A context manager.
 
     Without `computes` it counts blocks of any size, and their results mean nothing. Matrix work is left out, and a
-    Triton kernel's bytes are those of its first program's sectors, times its programs.
+    Triton kernel's bytes are estimated from two of its programs.
     """
 
     def __init__(self, architecture="sm_89", *, computes=True):
         self.architecture, self.computes = architecture, computes
-        major, minor = divmod(int(architecture.removeprefix("sm_")), 10)
-        self.properties = types.SimpleNamespace(
-            name="simulated",
-            major=major,
-            minor=minor,
-            multi_processor_count=MULTIPROCESSORS[architecture],
-            regs_per_multiprocessor=65536,
-            max_threads_per_multi_processor=2048 if major == 9 else 1536,
-            max_threads_per_block=1024,
-            warp_size=WARP,
-        )
+        self.properties = typical_card(architecture)
         self.log = []
         """Each Triton launch as the driver gets it: name, blocks, threads, stream, and (bytes, value) by parameter."""
         self._counts, self._memory = Counts(), Memory()
 
     def __enter__(self):
-        self._patch = patch = pytest.MonkeyPatch()
+        self._stack = contextlib.ExitStack()
+        self._stack.enter_context(answering_for(self.properties, CUDA.index))
+        patch = self._stack.enter_context(pytest.MonkeyPatch.context())
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(_scratch() / "inductor"))
         patch.setenv("TRITON_CACHE_DIR", str(_scratch() / "triton"))
         patch.setattr(triton, "compile", functools.partial(_compile_and_remember, compile=triton.compile))
         patch.setattr(cpp_builder, "get_cpp_compiler", _no_cpp_compiler)
-        for owner in (torch.cuda, CudaInterface, CudaInterface.Worker):
-            patch.setattr(owner, "get_device_properties", lambda *_: self.properties)
-        patch.setattr(torch.cuda, "get_device_capability", lambda *_: (self.properties.major, self.properties.minor))
-        patch.setattr("torch._inductor.scheduler.has_triton", lambda: True)
-        patch.setattr("torch.utils._triton.triton_hash_with_backend", lambda: "SIMULATED")
-        patch.setattr(triton_helpers, "set_driver_to_gpu", lambda: None)
         patch.setattr(torch._C, "_StaticCudaLauncher", self)
         patch.setattr(torch.cuda, "synchronize", self._synchronize)
+        self.attention = AttentionKernels(patch, self._synchronize)
+        patch.setattr(CHOOSER, "_chosen", {})
         run_on_host_memory(patch)
-        DeviceProperties.create.cache_clear()
         return self
 
     def __exit__(self, *_):
-        self._patch.undo()
-        DeviceProperties.create.cache_clear()
+        self._stack.close()
 
     def build(self, block, flags=()):
         """By the `wrapper` recipe and the owner's `flags`. A block that has a name is built once in a process."""
@@ -131,10 +114,10 @@ class Card:
         if key not in _BUILT:
             with FakeTensorMode():
                 inputs = [torch.empty(tensor.shape, dtype=tensor.dtype, device=CUDA) for tensor in block.tensors]
-            with torch.no_grad(), _pytorch_attention(), StandIns().installed():
+            with torch.no_grad(), pytorch_attention(), StandIns().installed():
                 program = export(block.function, inputs, block.dynamic)
             folder = Path(tempfile.mkdtemp(dir=_scratch()))
-            _BUILT[key] = Artifact(folder, build(program, inputs, "wrapper", folder, flags), program)
+            _BUILT[key] = Artifact(folder, build(program, inputs, "wrapper", folder, flags, self.architecture), program)
         return _BUILT[key]
 
     def load(self, block, flags=()):
@@ -147,7 +130,7 @@ class Card:
         """Gives the `Counts` of what runs within. Memory that nothing has written yet reads as NaN there."""
         self._counts, self._memory = counts, memory = Counts(), Memory()
         try:
-            with torch.inference_mode(), _pytorch_attention(), OnHost(counts), OpCounter(counts, memory, self.computes):
+            with torch.inference_mode(), pytorch_attention(), OnHost(counts), OpCounter(counts, memory, self.computes):
                 yield counts
         finally:
             self._counts, self._memory = Counts(), Memory()
@@ -157,6 +140,12 @@ class Card:
         copies = [tensor.clone() for tensor in tensors] if self.computes else tensors
         with self.counting() as counts:
             return list(program(list(copies))), counts
+
+    def steady_counts(self, block, flags=()):
+        """Those of the artifact's second call, since its first one also prepares and chooses."""
+        program = self.load(block, flags)
+        self.run(program, block.tensors)
+        return self.run(program, block.tensors)[1]
 
     def _synchronize(self, *_):
         self._counts.synchronisations += 1
@@ -186,7 +175,7 @@ class Card:
 
     def _execute(self, name, kernel, grid, arguments):
         if not self.computes:
-            return kernel.sample(grid, arguments).bytes() * math.prod(grid)
+            return kernel.estimate_bytes(grid, arguments)
         traffic = kernel.run(grid, arguments)
         for span in traffic.spans():
             self._memory.check(name, *span)
@@ -200,17 +189,3 @@ class Card:
             return 0
         assert isinstance(argument, float if kind in "fd" else int)
         return argument
-
-
-@contextlib.contextmanager
-def _pytorch_attention():
-    """ComfyUI's choice on an NVIDIA card. Here it was imported for the CPU."""
-    with pytest.MonkeyPatch.context() as patch:
-        if attention := sys.modules.get("comfy.ldm.modules.attention"):
-            for name, module in list(sys.modules.items()):
-                if (
-                    name.startswith("comfy.")
-                    and vars(module).get("optimized_attention") is attention.attention_sub_quad
-                ):
-                    patch.setattr(module, "optimized_attention", attention.attention_pytorch)
-        yield

@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import functools
 import itertools
+import math
 import types
 
 import numpy
@@ -39,10 +40,13 @@ class Kernel:
         self._interpret(grid, itertools.product(*map(range, grid)), arguments, constants, traffic)
         return traffic
 
-    def sample(self, grid, arguments):
-        """Runs the first program alone, which is quick at any size. Returns its `Sectors`."""
-        self._interpret(grid, [(0, 0, 0)], arguments, self.constants, sectors := Sectors())
-        return sectors
+    def estimate_bytes(self, grid, arguments):
+        """From the first program and a distant one, which is quick at any size. What both touch counts once."""
+        first, distant = Sectors(), Sectors()
+        self._interpret(grid, [(0, 0, 0)], arguments, self.constants, first)
+        self._interpret(grid, [tuple(length // 4 for length in grid)], arguments, self.constants, distant)
+        own = len(first.touched - distant.touched)
+        return _SECTOR_BYTES * (len(first.touched) + own * (math.prod(grid) - 1))
 
     def _interpret(self, grid, programs, arguments, constants, traffic):
         for name in self.multiples_of_16 & arguments.keys():
@@ -59,13 +63,10 @@ class Sectors:
     """What one program reads and writes, in the units that a card fetches. A strided access pays for the gaps."""
 
     def __init__(self):
-        self._touched = {"read": set(), "write": set()}
+        self.touched = set()
 
     def note(self, access, pointers, mask):
-        self._touched[access].update(numpy.unique(_addresses(pointers, mask) // _SECTOR_BYTES).tolist())
-
-    def bytes(self):
-        return _SECTOR_BYTES * sum(map(len, self._touched.values()))
+        self.touched.update((access, sector) for sector in numpy.unique(_addresses(pointers, mask) // _SECTOR_BYTES))
 
 
 class Traffic:

@@ -3,7 +3,7 @@
 import pytest
 
 from card import blocks
-from card.device import MULTIPROCESSORS, Card
+from card.device import ARCHITECTURES, Card
 from inductor.programs import error
 
 pytestmark = pytest.mark.torch_internals
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.torch_internals
     [
         pytest.param(make, name, id=f"{make.__name__}-{name}", marks=[] if name == usual else [pytest.mark.slow])
         for make, usual in blocks.USUAL_CARDS.items()
-        for name in MULTIPROCESSORS
+        for name in ARCHITECTURES
     ],
 )
 def test_a_block_gives_eagers_values_for_less(make, architecture):

@@ -22,6 +22,7 @@ def test_a_call_allocates_its_results_and_one_arena_and_asks_the_driver_nothing(
     block = make()
     with Card(architecture, computes=False) as card:
         program = card.load(block)
+        card.run(program, block.tensors)  # chooses the attention kernels
         for _ in range(2):
             results, counts = card.run(program, block.tensors)
             assert counts.allocations - allocated_by_libraries(counts) <= len(results) + 1

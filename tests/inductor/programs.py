@@ -57,7 +57,7 @@ def shape_env(program):
     return next(iter(program.graph.nodes)).meta["val"].fake_mode.shape_env
 
 
-def build(program, inputs, recipe, folder, owner_flags=()):
+def build(program, inputs, recipe, folder, owner_flags=(), target=None):
     (rung,) = (rung for rung in BACKEND.recipes(inputs[0].device) if rung.name == recipe)
-    job = backends.Build(program, inputs, recipe, [*rung.flags, *owner_flags], folder, lambda stage: None)
+    job = backends.Build(program, inputs, recipe, [*rung.flags, *owner_flags], folder, lambda stage: None, target)
     return json.loads(json.dumps(backends.builder("inductor")(job)))
