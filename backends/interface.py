@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
     import torch
@@ -24,7 +24,7 @@ class Missing:
 
     what: str
     fix: str
-    """The command or step that installs it for this interpreter."""
+    """The commands or steps that install it for this interpreter, one on each line."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +93,14 @@ class Backend(Protocol):
 
     def release_memory(self) -> None:
         """Give back the buffers kept between calls."""
+
+
+@runtime_checkable
+class Advising(Protocol):
+    """A backend may be this too."""
+
+    def advice(self, device: torch.device) -> list[Missing]:
+        """What should be mended, and yet is no reason to leave builds untried. The doctor shows it."""
 
 
 class UnsupportedError(Exception):

@@ -9,7 +9,7 @@ from typing import Any
 from ..runtime.artifacts.cache import GB
 from ..runtime.artifacts.history import History
 from ..store import ArchiveError, Listed, Packed, Scratch, Store, StoreError, unpack_archive, write_archive
-from .context import FAILED, SUCCESS, CommandError, Context, add_common_arguments, counted
+from .context import FAILED, SUCCESS, CommandError, Context, add_cache_arguments, counted
 from .numbers import at_least
 
 _DAY_S = 24 * 3600
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     def add(name: str, act: object, summary: str) -> argparse.ArgumentParser:
         action = actions.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
         action.set_defaults(act=act)
-        add_common_arguments(action)
+        add_cache_arguments(action)
         return action
 
     add("list", _list, "show the entries, the latest used first")

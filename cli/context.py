@@ -30,6 +30,11 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     add_json_argument(parser)
 
 
+def add_cache_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cache-dir", type=Path, metavar="DIR", help="the cache (default: the setting cache_dir)")
+    add_common_arguments(parser)
+
+
 def add_json_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON, and progress to stderr")
 
@@ -71,6 +76,8 @@ class Context:
         settings = load_settings(self.home)
         for problem in settings.problems:
             self.warn(problem)
+        if named := getattr(self._options, "cache_dir", None):
+            settings.cache_dir = named.expanduser().absolute()
         return settings
 
     @cached_property

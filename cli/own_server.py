@@ -10,8 +10,10 @@ import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..runtime.advice import kiln_command
 from ..runtime.failure import KilnError
 from ..store import Scratch
 from ..watchdog import Child
@@ -37,7 +39,7 @@ class OwnServer:
         self._child, self._url, self._say = child, f"http://{_HOST}:{port}", say
         self._reported: set[tuple[str, int | None]] = set()
 
-    def wait_until_ready(self) -> None:
+    def wait_until_ready(self, comfyui: Path) -> None:
         while True:
             try:
                 self._request("/kiln/status")
@@ -45,7 +47,8 @@ class OwnServer:
             except urllib.error.HTTPError as error:
                 if error.code != HTTPStatus.NOT_FOUND:
                     raise CommandError(f"Kiln does not start in this ComfyUI:\n{self._log_tail()}", FAILED) from error
-                raise CommandError("This ComfyUI has not loaded Kiln. Run `kiln install` with its folder.") from error
+                install = kiln_command("install", comfyui)
+                raise CommandError(f"This ComfyUI has not loaded Kiln. Run `{install}`.") from error
             except OSError:
                 continue
 
@@ -131,5 +134,5 @@ def own_server(context: Context, flags: Sequence[str], environment: Mapping[str,
         context.say(f"Starting ComfyUI in {comfyui}")
         with Child(command, log_path=scratch.path / "server.log", env={**os.environ, **environment}) as child:
             server = OwnServer(child, port, context.say)
-            server.wait_until_ready()
+            server.wait_until_ready(comfyui)
             yield server

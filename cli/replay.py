@@ -71,7 +71,7 @@ class Replay:
             hint = f'did you mean "{nearest(recipe, recipes)}"?'
             raise CommandError(f'The reproducer names the recipe "{recipe}", which {name} does not have; {hint}')
         if missing := backend.probe(device, recipe):
-            raise CommandError(f"The reproducer needs {'; '.join(f'{lack.what}: {lack.fix}' for lack in missing)}")
+            raise CommandError("\n".join(f"The reproducer needs {lack.what}:\n{lack.fix}" for lack in missing))
 
     def __enter__(self) -> "Replay":
         return self

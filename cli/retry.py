@@ -4,11 +4,11 @@ import argparse
 import os
 
 from ..runtime.artifacts.history import History
-from .context import SUCCESS, Context, add_common_arguments, counted
+from .context import SUCCESS, Context, add_cache_arguments, counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_common_arguments(parser)
+    add_cache_arguments(parser)
 
 
 def run(options: argparse.Namespace, context: Context) -> int:

@@ -12,6 +12,7 @@ from ..backends.fastest_attention import CHOOSER
 from ..backends.source import checkout_digest
 from ..store import sweep_scratch
 from . import host
+from .advice import point_commands_at
 from .artifacts.cache import Cache
 from .artifacts.history import History
 from .artifacts.library import Library
@@ -50,6 +51,7 @@ class Engine:
         self.temp = choose_temp_folder(self.settings)
         sweep_scratch(self.temp)
         self.cache = Cache(self.settings, home, self.temp)
+        point_commands_at(host.comfyui_folder(), self.cache.own.root)
         self.cache.own.sweep()
         for problem in self.settings.problems:
             log.warning("Kiln: %s", problem)

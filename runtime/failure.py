@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from .advice import runnable
+
 _RETRY = "then run `kiln retry`"
 BUG_ADVICE = "This is a bug in Kiln. Please report it with the traceback from ComfyUI's log."
 _ADVICE = {
@@ -41,7 +43,7 @@ class Failure:
 
     @property
     def remedy(self) -> str:
-        return self.advice or (_UNTRACED_ADVICE if self.is_untraced else _ADVICE[self.kind])
+        return runnable(self.advice or (_UNTRACED_ADVICE if self.is_untraced else _ADVICE[self.kind]))
 
     @property
     def is_untraced(self) -> bool:

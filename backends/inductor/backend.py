@@ -60,10 +60,18 @@ class InductorBackend:
             return _recipes_for(target)
         if device.type not in LADDERS:
             raise UnsupportedError(f"Kiln's Inductor backend serves CPUs and CUDA or ROCm GPUs, not {device.type}")
+        if device.type == "cuda":
+            toolchain.require_card_for_triton(device)
+            # The wrapper launches its kernels through this class, which ROCm's torch lacks up to 2.9.
+            if torch.version.hip and not hasattr(torch._C, "_StaticCudaLauncher"):
+                return [recipe for recipe in LADDERS["cuda"] if recipe.name != "wrapper"]
         return LADDERS[device.type]
 
     def probe(self, device: torch.device, recipe: str) -> list[Missing]:
         return toolchain.missing_tools(device, recipe)
+
+    def advice(self, device: torch.device) -> list[Missing]:
+        return toolchain.mismatches(device)
 
     def toolchain(self, device: torch.device) -> str:
         return toolchain.describe(device)

@@ -1,6 +1,5 @@
 """Finds what a build needs by looking at files only, and says how to install what is missing."""
 
-import importlib.metadata
 import importlib.util
 import os
 import platform
@@ -12,15 +11,30 @@ from pathlib import Path
 
 import torch
 
-from ..interface import Missing
+from ..commands import command_line
+from ..interface import Missing, UnsupportedError
+from . import triton_release
 
 _LINUX_PACKAGES = {
-    "apt-get": ("sudo apt-get install", "g++", "python{version}-dev"),
-    "dnf": ("sudo dnf install", "gcc-c++", "python{version}-devel"),
-    "zypper": ("sudo zypper install", "gcc-c++", "python3-devel"),
-    "pacman": ("sudo pacman -S", "gcc", "python"),
+    "apt-get": ("apt-get install", "g++", "python{version}-dev"),
+    "dnf": ("dnf install", "gcc-c++", "python{version}-devel"),
+    "zypper": ("zypper install", "gcc-c++", "python3-devel"),
+    "pacman": ("pacman -S", "gcc", "python"),
 }
 """By package manager: its command, the compiler's package and the package of Python's headers."""
+_OLDEST_NVIDIA = 7
+"""The compute capability below which Inductor refuses to use Triton."""
+
+
+def require_card_for_triton(device: torch.device) -> None:
+    if torch.version.hip is None and torch.cuda.is_available():
+        gpu = torch.cuda.get_device_properties(device)
+        if gpu.major < _OLDEST_NVIDIA:
+            raise UnsupportedError(f"Triton needs a card from the RTX 20 or GTX 16 series on, not a {gpu.name}")
+
+
+def mismatches(device: torch.device) -> list[Missing]:
+    return triton_release.mismatch() if device.type == "cuda" and _find_triton() else []
 
 
 def missing_tools(device: torch.device, recipe: str) -> list[Missing]:
@@ -36,8 +50,10 @@ def _tools(device: torch.device, recipe: str) -> list[tuple[Callable[[], Path | 
     if device.type == "cpu":
         return [compiler]
     # Triton builds a small extension module for the GPU's driver, in C, when it starts.
-    triton = [(_find_triton, _missing_triton), (_find_python_header, _missing_python_headers)]
-    if platform.system() != "Windows":  # triton-windows brings its own compiler
+    triton = [(_find_triton, triton_release.missing), (_find_python_header, _missing_python_headers)]
+    if platform.system() == "Windows":  # triton-windows brings its own compiler
+        triton.append((_find_python_library, _missing_python_library))
+    else:
         triton.append((_find_c_compiler, _missing_c_compiler))
     return triton if recipe == "wrapper" else [*triton, compiler, (_find_gpu_toolkit, _missing_gpu_toolkit)]
 
@@ -72,6 +88,19 @@ def _find_python_header() -> Path | None:
     return header if header.is_file() else None
 
 
+def _python_library_name() -> str:
+    return f"python{sysconfig.get_python_version().replace('.', '')}.lib"
+
+
+def _find_python_library() -> Path | None:
+    """Where triton-windows looks. Its own compiler, which it takes unless it is shown another, brings a substitute."""
+    name = _python_library_name()
+    places = [Path(home, "libs", name) for home in (sys.exec_prefix, sys.base_exec_prefix, Path(sys.executable).parent)]
+    if (triton := _find_triton()) and not (torch.version.hip or {"CC", "VCINSTALLDIR"} & set(os.environ)):
+        places.append((triton.parent / "runtime" / "tcc" / "lib" / name).with_suffix(".def"))
+    return next(filter(Path.is_file, places), None)
+
+
 def _find_gpu_toolkit() -> Path | None:
     if torch.version.hip:
         program, variables, usual_home = "hipcc", ("ROCM_HOME", "ROCM_PATH"), "/opt/rocm"
@@ -88,7 +117,9 @@ def _find_triton() -> Path | None:
 
 
 def _linux_packages() -> tuple[str, str, str]:
-    return _LINUX_PACKAGES[next(filter(shutil.which, _LINUX_PACKAGES), "apt-get")]
+    install, compiler, headers = _LINUX_PACKAGES[next(filter(shutil.which, _LINUX_PACKAGES), "apt-get")]
+    # A container's root has no sudo.
+    return f"sudo {install}" if shutil.which("sudo") else install, compiler, headers
 
 
 def _missing_compiler() -> Missing:
@@ -101,8 +132,8 @@ def _missing_compiler() -> Missing:
         return Missing(
             "the MSVC C++ compiler (cl)",
             'winget install Microsoft.VisualStudio.2022.BuildTools --override "--passive --includeRecommended '
-            '--add Microsoft.VisualStudio.Workload.VCTools", '
-            "then start ComfyUI from the x64 Native Tools Command Prompt",
+            '--add Microsoft.VisualStudio.Workload.VCTools"\n'
+            "Then start ComfyUI from the x64 Native Tools Command Prompt.",
         )
     if platform.system() == "Darwin":
         return Missing("a C++ compiler (clang++)", "xcode-select --install")
@@ -117,16 +148,30 @@ def _missing_c_compiler() -> Missing:
 
 
 def _missing_python_headers() -> Missing:
-    version = sysconfig.get_python_version()
     if platform.system() == "Windows":
-        fix = (
-            f"winget install Python.Python.{version}, then copy its include and libs folders "
-            f"into {Path(sys.executable).parent}"
-        )
+        fix = _copy_from_a_full_python()
     else:
         install, _, headers = _linux_packages()
-        fix = f"{install} {headers.format(version=version)}"
+        fix = f"{install} {headers.format(version=sysconfig.get_python_version())}"
     return Missing("Python's headers (Python.h)", fix)
+
+
+def _missing_python_library() -> Missing:
+    return Missing(f"Python's import library (libs/{_python_library_name()})", _copy_from_a_full_python())
+
+
+def _copy_from_a_full_python() -> str:
+    """The portable build's Python comes without the two folders. Any release of the same minor version has them."""
+    version = sysconfig.get_python_version()
+    name = f"Python{version.replace('.', '')}"
+    for_user = Path(os.environ.get("LOCALAPPDATA", ""), "Programs", "Python", name)
+    homes = (for_user, Path(os.environ.get("PROGRAMFILES", ""), name))
+    source = next((home for home in homes if (home / "include" / "Python.h").is_file()), None)
+    steps = [] if source else [f"winget install --exact --id Python.Python.{version} --scope user"]
+    for folder in ("include", "libs"):
+        target = Path(sys.base_prefix, folder)
+        steps.append(command_line("xcopy", "/e", "/i", "/y", (source or for_user) / folder, target))
+    return "\n".join(steps)
 
 
 def _missing_gpu_toolkit() -> Missing:
@@ -137,15 +182,5 @@ def _missing_gpu_toolkit() -> Missing:
         fix = f"winget install Nvidia.CUDA --version {version}"
     else:
         install = _linux_packages()[0]
-        fix = f"{install} cuda-toolkit-{version.replace('.', '-')} (from NVIDIA's repository), or set CUDA_HOME"
+        fix = f"Set CUDA_HOME, or add NVIDIA's repository and run:\n{install} cuda-toolkit-{version.replace('.', '-')}"
     return Missing("the CUDA Toolkit (nvcc)", fix)
-
-
-def _missing_triton() -> Missing:
-    package = "triton-windows" if platform.system() == "Windows" else _triton_required_by_torch()
-    return Missing("Triton", f'"{sys.executable}" -m pip install "{package}"')
-
-
-def _triton_required_by_torch() -> str:
-    requirements = (line.split(";")[0].strip() for line in importlib.metadata.requires("torch") or ())
-    return next((requirement for requirement in requirements if "triton" in requirement), "triton")

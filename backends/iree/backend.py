@@ -1,12 +1,12 @@
 """The server's half of the IREE backend. Only `load` imports IREE, and then only its runtime."""
 
 import importlib.metadata
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
+from ..commands import pip_install
 from ..interface import Backend, Handle, Missing, Program, Recipe
 from ..source import source_digest
 from .recipes import LADDERS
@@ -36,7 +36,7 @@ class IreeBackend:
 
     def probe(self, device: torch.device, recipe: str) -> list[Missing]:
         oldest = ".".join(map(str, _OLDEST_RELEASE))
-        fix = f'"{sys.executable}" -m pip install --upgrade ' + " ".join(f'"{name}>={oldest}"' for name in _PACKAGES)
+        fix = pip_install("--upgrade", *(f"{name} >= {oldest}" for name in _PACKAGES))
         versions = _versions()
         if absent := [name for name in _PACKAGES if name not in versions]:
             return [Missing(f"IREE ({' and '.join(absent)})", fix)]

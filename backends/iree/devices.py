@@ -11,6 +11,7 @@ import numpy
 import torch
 
 from .dlpack import Describer
+from .hip import hip_flags
 from .targets import WORKER_STACK_BYTES
 from .workspace import WORKSPACE
 
@@ -112,6 +113,8 @@ def open_device(kind: str, device: torch.device) -> Device:
             "--task_worker_spin_us=0",  # torch needs the cores between calls
         )
         return Device(runtime.get_driver("local-task").create_default_device(), device)
+    if kind == "hip":
+        runtime.flags.parse_flags(*hip_flags())
     driver = runtime.get_driver(kind)
     if kind == "vulkan":
         return _Vulkan(driver.create_default_device(), device)

@@ -16,12 +16,7 @@ RECIPES = (
     # Side streams keep several layers' activations alive at once.
     Recipe("fused", ("max_aux_streams=0",), share=2.0, calls_back=False),
     # For attention that TensorRT's own layer refuses. Its scores would be huge at the top of a size range.
-    Recipe(
-        "decomposed",
-        ("max_aux_streams=0", "decompose_attention=True", "use_fp32_acc=True"),
-        dynamic=False,
-        calls_back=False,
-    ),
+    Recipe("decomposed", ("max_aux_streams=0", "decompose_attention=True"), dynamic=False, calls_back=False),
     Recipe("plain", dynamic=False, calls_back=False),
 )
 LADDERS = {"cuda": RECIPES}

@@ -1,15 +1,17 @@
 """Runs a saved engine on torch's tensors. All its memory is torch's, so ComfyUI sees it and can handle a lack of it."""
 
 import functools
+import importlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import tensorrt as trt
-
 from ..interface import Handle
+from .packages import is_rtx
+
+trt: Any = importlib.import_module("tensorrt_rtx" if is_rtx() else "tensorrt")
 
 _ALIGNMENT = 256
 
@@ -32,7 +34,7 @@ class Engine:
             self._runtime = trt.Runtime(_start_tensorrt())
             self._engine = self._runtime.deserialize_cuda_engine((folder / handle["engine"]).read_bytes())
             _require(self._engine is not None, "load the engine")
-            self._context = self._engine.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
+            self._context = self._create_context()
             _require(self._context is not None, "create a context for the engine")
             # On the default stream TensorRT would wait for the whole device in every call.
             self._stream = torch.cuda.Stream(device)
@@ -60,6 +62,14 @@ class Engine:
                 # This also keeps torch from reusing the scratch or an input while the engine is at work.
                 caller.wait_stream(self._stream)
         return list(outputs.values())
+
+    def _create_context(self) -> Any:
+        strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        if not is_rtx():
+            return self._engine.create_execution_context(strategy)
+        self._config = self._engine.create_runtime_config()
+        self._config.set_execution_context_allocation_strategy(strategy)
+        return self._engine.create_execution_context(self._config)
 
     def _check_outputs(self, names: set[str]) -> None:
         # torch-tensorrt turns some slice assignments into updates in place, and merges outputs that are one tensor.

@@ -15,6 +15,7 @@ DEFAULTS: dict[str, Value] = {
     "immutable_weights": True,
     # As in torch's own matrix products.
     "disable_tf32": True,
+    "use_fp32_acc": True,
 }
 
 SETTABLE: dict[str, type[Value]] = {

@@ -142,6 +142,7 @@ def compiler_commands(log: str) -> list[str]:
 def _commands(task: messages.BuildTask, name: str, log: str) -> str:
     lines = [
         f"# Backend {task['backend']}, recipe {task['recipe']}, flags {json.dumps(task['flags'])}",
+        "# In a clone, write ComfyUI's Python and Kiln's folder in place of kiln. This file names no folder of yours.",
         f"kiln repro {name}",
         f"kiln bisect {name}",
         *compiler_commands(log),

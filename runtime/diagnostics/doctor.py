@@ -1,11 +1,13 @@
 """Builds and runs a tiny graph with each backend, in a worker as any other build."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from ... import backends
+from ...backends.interface import Advising, Missing
 from ...contract.card import typical_card
 from ...contract.messages import BuildTask, Request
 from ...contract.values import encode
@@ -29,7 +31,32 @@ class Finding:
 
 
 def default_device() -> torch.device:
-    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    """The one that ComfyUI takes when no flag tells it otherwise."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", 0)
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "mps":
+        return "mps (Apple's GPU)"
+    name_of = getattr(getattr(torch, device.type, None), "get_device_name", None)
+    return f"{device} ({name_of(device)})" if name_of else str(device)
+
+
+def verdict(device: torch.device, findings: Sequence[Finding]) -> str:
+    """What Kiln can do for the device."""
+    named = describe_device(device)
+    working = [finding.backend for finding in findings if finding.state == "works"]
+    failed = [finding.backend for finding in findings if finding.state == "failed"]
+    if all(finding.state == "unsupported" for finding in findings):
+        return f"No backend that was checked serves {named}. Models run on it uncompiled, as without Kiln."
+    if not working:
+        return f"Kiln needs attention before it can compile for {named}. Until then, models run uncompiled."
+    text = f"Kiln can compile for {named} with {' and '.join(working)}."
+    if not set(working) & set(backends.LIKELIEST_FIRST):
+        text += " Name that backend in the node, as auto does not use it."
+    return f"{text} Kiln needs attention for {' and '.join(failed)}." if failed else text
 
 
 def examine(settings: Settings, temp: Path, device: torch.device, name: str) -> Finding:
@@ -48,8 +75,8 @@ def _examine(settings: Settings, temp: Path, device: torch.device, name: str) ->
         return Finding(name, "unsupported", str(error))
     lacks = {recipe: backend.probe(device, recipe.name) for recipe in recipes}
     recipe = next((recipe for recipe in recipes if not lacks[recipe]), None)
-    missing = list(dict.fromkeys(lack for found in lacks.values() for lack in found))
-    fixes = tuple(f"{lack.what}: {lack.fix}" for lack in missing)
+    advice = backend.advice(device) if isinstance(backend, Advising) else []
+    fixes = _fixes([*(lack for found in lacks.values() for lack in found), *advice])
     if recipe is None:
         return Finding(name, "missing", f"it needs {', '.join(lack.what for lack in lacks[recipes[0]])}", fixes)
 
@@ -73,6 +100,14 @@ def _examine(settings: Settings, temp: Path, device: torch.device, name: str) ->
         return Finding(name, "failed", f"{answer.kind or 'compiler'} at the stage {answer.stage}: {problem}", fixes)
     done = f"built a test graph for {settings.target}" if settings.target else "built and ran a test graph"
     return Finding(name, "works", f"{done} with the recipe {recipe.name}", tuple(f"optional, {fix}" for fix in fixes))
+
+
+def _fixes(missing: Sequence[Missing]) -> tuple[str, ...]:
+    """Each fix once, on lines of its own, so that it can be copied."""
+    by_fix: dict[str, list[str]] = {}
+    for lack in dict.fromkeys(missing):
+        by_fix.setdefault(lack.fix, []).append(lack.what)
+    return tuple(f"{' and '.join(whats)}:\n{fix}" for fix, whats in by_fix.items())
 
 
 def _owner_limits(settings: Settings) -> Limits:

@@ -34,7 +34,7 @@ from .server import (
     show_on_node,
 )
 from .surroundings import Surroundings, surroundings
-from .versions import not_understood, version, worker_setup
+from .versions import comfyui_folder, not_understood, version, worker_setup
 
 __all__ = [
     "OVERRIDE",
@@ -47,6 +47,7 @@ __all__ = [
     "borrow_weights",
     "bypass_hooks",
     "check_interrupt",
+    "comfyui_folder",
     "compiles_fp8",
     "empty_device_cache",
     "follow_allocation_record",

@@ -25,6 +25,10 @@ def not_understood() -> str | None:
     return None
 
 
+def comfyui_folder() -> Path:
+    return Path(comfy.ops.__file__).parents[1]
+
+
 def version() -> str:
     return str(getattr(sys.modules.get("comfyui_version"), "__version__", "unknown"))
 
@@ -38,7 +42,7 @@ def worker_setup(device: torch.device) -> Setup:
     }
     arguments["fast"] = sorted(feature.value for feature in args.fast or ())
     arguments["cpu"] = device.type == "cpu"
-    setup: Setup = {"comfyui": str(Path(comfy.ops.__file__).parents[1]), "arguments": arguments}
+    setup: Setup = {"comfyui": str(comfyui_folder()), "arguments": arguments}
     if device.type == "cuda":
         setup["allocator"] = torch.cuda.get_allocator_backend()
     return setup

@@ -92,5 +92,5 @@ def _config(settings: Settings, node: NodeOptions, name: str, device: torch.devi
         return config
     missing = backend.probe(built_for, recipes[0].name)
     cause = f"this machine lacks {' and '.join(lack.what for lack in missing)}"
-    advice = f"To install: {'; '.join(lack.fix for lack in missing)}"
+    advice = "\n".join(["To install:", *dict.fromkeys(lack.fix for lack in missing)])
     return replace(config, unavailable=Failure("unavailable", name, _EVERY_REGION, "probe", cause, advice))

@@ -36,6 +36,8 @@ def lacking(device, recipe):
 
 def test_the_cpu_needs_a_compiler_and_the_fix_suits_the_distribution(install):
     install("dnf")
+    assert BACKEND.probe(CPU, "wrapper")[0].fix == "dnf install gcc-c++"
+    install("sudo")
     (missing,) = BACKEND.probe(CPU, "wrapper")
     assert missing.fix == "sudo dnf install gcc-c++"
     install("g++")

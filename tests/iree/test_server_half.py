@@ -65,7 +65,7 @@ def test_probe_gives_the_pip_command_for_this_interpreter(monkeypatch, compiler,
     monkeypatch.setattr(server_half, "_versions", lambda: {name: found for name, found in versions.items() if found})
     (missing,) = IREE.probe(CPU, "kernels")
     assert complaint in missing.what
-    assert missing.fix.startswith(f'"{sys.executable}" -m pip install')
+    assert sys.executable in missing.fix and "pip install" in missing.fix
 
 
 def test_the_server_imports_only_the_runtime_and_only_to_load(attempt):

@@ -71,3 +71,11 @@ def test_comfyui_reads_the_metadata():
     assert read.project.version == __version__ and re.fullmatch(r"\d+\.\d+\.\d+", __version__)
     assert read.project.supported_comfyui_version == ">=0.3.75"
     assert read.project.dependencies == (PACK_ROOT / "requirements.txt").read_text().split()
+
+
+def test_the_registrys_archive_leaves_out_the_tests_and_nothing_that_runs():
+    lines = (PACK_ROOT / ".comfyignore").read_text().splitlines()
+    left_out = [PACK_ROOT / line.strip("/") for line in lines if not line.startswith("#")]
+    needed = [*SOURCES, *(PACK_ROOT / name for name in ("web", "workflows", "requirements.txt", "pyproject.toml"))]
+    assert PACK_ROOT / "tests" in left_out and all(path.exists() for path in left_out)
+    assert not [path for path in needed if any(map(path.is_relative_to, left_out))]

@@ -92,7 +92,7 @@ def test_a_crashed_compiler_is_named_and_leaves_a_reproducer(bench, tmp_path):
     assert first["message"] in warning
     assert "segmentation fault (SIGSEGV)" in warning
     assert "frelated" not in warning
-    assert "kiln retry" in warning
+    assert " retry --cache-dir " in warning
 
     folder = Path(first["reproducer"])
     texts = {path.name: path.read_text(encoding="utf-8") for path in folder.iterdir()}

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from comfyui_kiln.backends import UnsupportedError
+from comfyui_kiln.backends.commands import pip_install
 from comfyui_kiln.backends.tensorrt import packages
 from comfyui_kiln.backends.tensorrt.backend import BACKEND, RECIPES
 from comfyui_kiln.backends.tensorrt.keywords import parse_flags
@@ -102,7 +103,7 @@ def test_the_install_command_keeps_the_installed_torch(installed, change, what):
     installed.update(change)
     (missing,) = BACKEND.probe(CUDA, RECIPES[0].name)
     assert missing.what == what
-    assert missing.fix == f'"{sys.executable}" -m pip install "torch-tensorrt==2.14.*" "torch==2.14.1+cu130"'
+    assert missing.fix == pip_install("torch-tensorrt==2.14.*", "torch==2.14.1+cu130")
     assert BACKEND.toolchain(CUDA) != before
 
 
@@ -110,6 +111,23 @@ def test_another_cuda_needs_its_own_wheels(installed, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "12.6")
     del installed["torch-tensorrt"]
     assert BACKEND.probe(CUDA, "plain")[0].fix.endswith("/cu126")
+
+
+def test_the_portable_build_gets_the_tools_that_tensorrts_stub_needs(installed, monkeypatch):
+    monkeypatch.setattr(packages, "sys", types.SimpleNamespace(flags=types.SimpleNamespace(isolated=1)))
+    del installed["torch-tensorrt"]
+    tools, install = BACKEND.probe(CUDA, "plain")[0].fix.splitlines()
+    assert tools.endswith("wheel-stub") and "--no-build-isolation" in install and "torch-tensorrt==2.14.*" in install
+
+
+def test_the_rtx_edition_is_recognised_and_has_keys_of_its_own(card, installed):
+    plain = BACKEND.key_parts(CUDA)
+    installed.update({"torch-tensorrt": None, "torch-tensorrt-rtx": "2.14.0"})
+    (missing,) = BACKEND.probe(CUDA, "plain")
+    assert missing.what == "TensorRT" and "torch-tensorrt-rtx==2.14.*" in missing.fix
+    installed["tensorrt-rtx-cu13-bindings"] = "1.6.1.120"
+    assert BACKEND.probe(CUDA, "plain") == []
+    assert BACKEND.key_parts(CUDA)["tensorrt"] != plain["tensorrt"]
 
 
 def test_an_older_torch_is_named(installed):

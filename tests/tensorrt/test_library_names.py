@@ -74,9 +74,9 @@ def test_input_reads_each_keyword(library):
     assert passed and passed <= set(re.findall(r"kwargs\['(\w+)'\]", source))
 
 
-def test_the_runtimes_names_are_in_tensorrts_bindings(bindings_wheel):
-    binary = (bindings_wheel / "tensorrt_bindings" / "tensorrt.so").read_bytes()
-    owners = ("trt", "self._runtime.", "self._engine.", "self._context.")
+def test_the_runtimes_names_are_in_tensorrts_bindings(bindings):
+    binary = bindings.read_bytes()
+    owners = ("trt", "self._runtime.", "self._engine.", "self._context.", "self._config.")
     nodes = (node for node in ast.walk(parse(BACKEND_FOLDER / "engine.py")) if isinstance(node, ast.Attribute))
     names = {node.attr for node in nodes if ast.unparse(node).startswith(owners)}
     assert "execute_async_v3" in names

@@ -52,6 +52,7 @@ def test_flags_and_safe_defaults_reach_the_compilers_settings(results):
         "disable_tf32": False,
         "workspace_size": 2**30,
         "attn_bias_is_causal": False,
+        "use_fp32_acc": True,
         "cache_built_engines": False,
         "reuse_cached_engines": False,
         "refit_identical_engine_weights": False,

@@ -14,13 +14,12 @@ function findingCard({ backend, state, detail, fixes }) {
   );
 }
 
-function summary({ running, backends, versions }, mode) {
+function summary({ running, backends, versions, verdict }, mode) {
   if (mode !== "on") return `The setting mode is ${mode}, so no compiler may start.`;
   if (running) return "Building a test graph with each backend…";
   if (!backends.length) return "Builds a test graph with each backend, and says what is missing.";
-  return Object.entries(versions)
-    .map(([name, version]) => `${name} ${version}`)
-    .join(", ");
+  const installed = Object.entries(versions).map(([name, version]) => `${name} ${version}`);
+  return `${verdict} ${installed.join(", ")}`;
 }
 
 export function createDoctor() {
