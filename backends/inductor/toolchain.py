@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from ..commands import command_line
+from ..commands import python_command
 from ..interface import Missing, UnsupportedError
 from . import triton_release
 
@@ -95,7 +95,7 @@ def _python_library_name() -> str:
 def _find_python_library() -> Path | None:
     """Where triton-windows looks. Its own compiler, which it takes unless it is shown another, brings a substitute."""
     name = _python_library_name()
-    places = [Path(home, "libs", name) for home in (sys.exec_prefix, sys.base_exec_prefix, Path(sys.executable).parent)]
+    places = [Path(home, "libs", name) for home in (sys.exec_prefix, sys.base_exec_prefix)]
     if (triton := _find_triton()) and not (torch.version.hip or {"CC", "VCINSTALLDIR"} & set(os.environ)):
         places.append((triton.parent / "runtime" / "tcc" / "lib" / name).with_suffix(".def"))
     return next(filter(Path.is_file, places), None)
@@ -168,9 +168,9 @@ def _copy_from_a_full_python() -> str:
     homes = (for_user, Path(os.environ.get("PROGRAMFILES", ""), name))
     source = next((home for home in homes if (home / "include" / "Python.h").is_file()), None)
     steps = [] if source else [f"winget install --exact --id Python.Python.{version} --scope user"]
+    copy = "import shutil, sys; shutil.copytree(*sys.argv[1:], dirs_exist_ok=True)"
     for folder in ("include", "libs"):
-        target = Path(sys.base_prefix, folder)
-        steps.append(command_line("xcopy", "/e", "/i", "/y", (source or for_user) / folder, target))
+        steps.append(python_command("-c", copy, (source or for_user) / folder, Path(sys.base_prefix, folder)))
     return "\n".join(steps)
 
 

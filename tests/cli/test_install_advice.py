@@ -1,8 +1,8 @@
 """What the doctor says of machines that this one is not. Only what torch and the system report is made up."""
 
 import importlib.metadata
-import os
 import platform
+import subprocess
 import sys
 import sysconfig
 import types
@@ -26,12 +26,11 @@ def touch(path):
 @pytest.fixture
 def portable(tmp_path, monkeypatch):
     """The folder of a portable build's Python, on Windows, with Triton 3.5."""
-    home = tmp_path / "python_embeded"
+    home = tmp_path / "ComfyUI (1)" / "python_embeded"
     monkeypatch.setattr(platform, "system", lambda: "Windows")
     monkeypatch.setattr(torch.version, "hip", None)
     for name in ("exec_prefix", "base_exec_prefix", "base_prefix"):
         monkeypatch.setattr(sys, name, str(home))
-    monkeypatch.setattr(sys, "executable", str(home / "python.exe"))
     monkeypatch.setattr(sysconfig, "get_path", lambda _: home / "include")
     monkeypatch.setattr(toolchain, "_find_triton", lambda: home / "triton" / "__init__.py")
     monkeypatch.setattr(importlib.metadata, "requires", lambda _: [])
@@ -73,19 +72,17 @@ def test_the_portable_build_is_told_how_to_get_pythons_headers_and_library(porta
     assert "Python.h" in headers.what and f"libs/{PYTHON}.lib" in library.what
     install, *copies = headers.fix.splitlines()
     assert install.startswith("winget install") and library.fix == headers.fix
-    assert [line.rstrip("'\"").split(os.sep)[-2:] for line in copies] == [
-        [portable.name, n] for n in ("include", "libs")
-    ]
+    assert all(str(portable / name) in line for name, line in zip(("include", "libs"), copies, strict=True))
 
-    touch(tmp_path / "PROGRAMFILES" / PYTHON.capitalize() / "include" / "Python.h")
-    assert BACKEND.probe(CUDA, "wrapper")[0].fix.startswith("xcopy")
-
-    touch(portable / "include" / "Python.h")
+    for name in ("include/Python.h", f"libs/{PYTHON}.lib"):
+        touch(tmp_path / "PROGRAMFILES" / PYTHON.capitalize() / name)
+    copy_headers, copy_library = BACKEND.probe(CUDA, "wrapper")[0].fix.splitlines()
+    subprocess.run(copy_headers, shell=True, check=True)
     touch(portable / "triton" / "runtime" / "tcc" / "lib" / f"{PYTHON}.def")
     assert BACKEND.probe(CUDA, "wrapper") == []
     monkeypatch.setenv("CC", "cl")
     assert [lack.what for lack in BACKEND.probe(CUDA, "wrapper")] == [library.what]
-    touch(portable / "libs" / f"{PYTHON}.lib")
+    subprocess.run(copy_library, shell=True, check=True)
     assert BACKEND.probe(CUDA, "wrapper") == []
 
 

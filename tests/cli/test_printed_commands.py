@@ -1,5 +1,6 @@
 """Printed commands, pasted into each shell that this machine has."""
 
+import ctypes
 import json
 import os
 import re
@@ -19,7 +20,8 @@ ECHO = "import json, sys; print(json.dumps(sys.argv[1:]))"
 
 
 def paste(shell, line, folder):
-    if not shutil.which(shell):
+    # Wine's PowerShell is a stub that does nothing.
+    if not shutil.which(shell) or (shell == "powershell" and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")):
         pytest.skip(f"there is no {shell}")
     command = line if shell in ("sh", "cmd") else [shell, "-NoProfile", "-Command", "-"]
     plain = {name: value for name, value in os.environ.items() if not name.startswith(("KILN_", "COMFYUI_"))}

@@ -50,7 +50,7 @@ with recorder.recording():
 def test_only_a_fault_inside_an_artifact_counts_even_after_the_files_were_cut(tmp_path, death, blamed):
     paths = [str(PACK_ROOT / name) for name in ("tests", "scripts")]
     program = f"import sys; sys.path[:0] = {paths!r}" + PROGRAM.format(death)
-    ended = subprocess.run([sys.executable, "-c", program, tmp_path], cwd=tmp_path.parent, capture_output=True)
+    ended = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True)
     assert ended.returncode and b"Traceback" not in ended.stderr
     found = [(entry_id, failure.backend, failure.region) for entry_id, failure, _ in fatal_artifacts(tmp_path)]
     assert found == [(name, "inductor", "Größe 2") for name in blamed]
