@@ -21,16 +21,8 @@ TORCHAUDIO = "torchaudio==2.11.1"
 # Before this torch, torchaudio imports only beside the torch of its own number.
 TORCHAUDIO_FITS_FROM = (2, 11)
 NEWEST = "newest"
-TOOLS = [
-    "pytest==9.2.0",
-    "pytest-xdist==3.9.0",
-    "hypothesis==6.178.0",
-    "ruff==0.17.8",
-    "mypy==2.5.0",
-    "types-psutil",
-    "import-linter==2.18",
-    "playwright==1.66.1",
-]
+TEST_TOOLS = ["pytest==9.2.0", "pytest-xdist==3.9.0", "hypothesis==6.178.0"]
+OTHER_TOOLS = ["ruff==0.17.8", "mypy==2.5.0", "types-psutil", "import-linter==2.18", "playwright==1.66.1"]
 COMPILERS = ["iree-base-compiler==3.14.0", "iree-base-runtime==3.14.0"]
 # ComfyUI 0.3.75 imports it without listing it.
 UNDECLARED = ["requests"]
@@ -63,13 +55,11 @@ def enter_environment(extras: Sequence[str] = (), torch: str | None = None) -> N
 
 def _prepare(extras: Sequence[str], torch: str | None) -> str:
     named = None if torch else os.environ.get("KILN_PYTHON")
-    python = _find_interpreter(named) if named else _create_venv(venv_for_torch(torch) if torch else VENV)
-    if not os.environ.get("COMFYUI_PATH") and not PINNED_COMFYUI.exists():
-        fetch_comfyui(python, PINNED_COMFYUI)
-    comfyui = comfyui_path()
+    python = _find_interpreter(named) if named else create_venv(venv_for_torch(torch) if torch else VENV)
+    comfyui = ensure_comfyui(python)
     if named:
         return python
-    packages = [*TOOLS, *COMPILERS, *UNDECLARED, *_requirements(PACK_ROOT), *_requirements(comfyui)]
+    packages = [*OTHER_TOOLS, *project_packages(comfyui)]
     if torch:
         _install_with_torch(python, torch, packages)
     else:
@@ -77,6 +67,17 @@ def _prepare(extras: Sequence[str], torch: str | None) -> str:
     if extras:
         subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-deps", *extras], check=True)
     return python
+
+
+def ensure_comfyui(python: str) -> Path:
+    if not os.environ.get("COMFYUI_PATH") and not PINNED_COMFYUI.exists():
+        fetch_comfyui(python, PINNED_COMFYUI)
+    return comfyui_path()
+
+
+def project_packages(comfyui: Path) -> list[str]:
+    """What Kiln, ComfyUI and pytest need beside torch."""
+    return [*TEST_TOOLS, *COMPILERS, *UNDECLARED, *_requirements(PACK_ROOT), *_requirements(comfyui)]
 
 
 def _find_interpreter(name: str) -> str:
@@ -87,7 +88,7 @@ def _find_interpreter(name: str) -> str:
     return os.path.abspath(found)
 
 
-def _create_venv(folder: Path) -> str:
+def create_venv(folder: Path) -> str:
     programs = folder / ("Scripts" if os.name == "nt" else "bin")
     # pip arrives last, so its absence also reveals an interrupted attempt.
     if shutil.which("pip", path=programs) is None:

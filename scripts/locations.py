@@ -7,6 +7,7 @@ PACK_ROOT = Path(__file__).resolve().parents[1]
 VENV = PACK_ROOT / ".venv"
 GENERATED = PACK_ROOT / ".cache"
 PINNED_COMFYUI = GENERATED / "comfyui-0.3.75"
+WINE = GENERATED / "wine"
 
 
 def venv_for_torch(version: str) -> Path:

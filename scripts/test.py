@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import under_wine
 from bootstrap import NEWEST, enter_environment
 from locations import GENERATED, PACK_ROOT
 
@@ -58,19 +59,29 @@ def torch_version(text: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument(
+    elsewhere = parser.add_mutually_exclusive_group()
+    elsewhere.add_argument(
+        "--windows",
+        action="store_true",
+        help=f"run only tests, on Windows' Python under Wine; if none is named: {', '.join(under_wine.FOLDERS)}",
+    )
+    elsewhere.add_argument(
         "--torch",
         type=torch_version,
         metavar="VERSION",
         help=f"run only the tests, on this torch (2.8, 2.8.0 or {NEWEST}), in an environment of its own under .cache",
     )
     options, for_pytest = parser.parse_known_args()
-    enter_environment(torch=options.torch)
     # Most of the time goes to starting servers and compilers, so two tests with a thread each beat one with two.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    # The types are written for the pinned torch.
-    passed = {} if options.torch else check_sources()
-    passed["pytest"] = run_tool("pytest", "--numprocesses=2", "--dist=loadgroup", *for_pytest)
+    for_pytest = ["--numprocesses=2", "--dist=loadgroup", *for_pytest]
+    if options.windows:
+        passed = {"pytest under Wine": under_wine.run_pytest(for_pytest)}
+    else:
+        enter_environment(torch=options.torch)
+        # The types are written for the pinned torch.
+        passed = {} if options.torch else check_sources()
+        passed["pytest"] = run_tool("pytest", *for_pytest)
     if failed := [name for name, ok in passed.items() if not ok]:
         raise SystemExit(f"\nFailed: {', '.join(failed)}")
     print("\nAll checks passed.")
