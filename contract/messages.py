@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
+from .. import patient_files
 from .card import Card
 from .sizes import Condition
 from .values import Spec
@@ -133,8 +134,8 @@ def write(path: Path, message: object) -> None:
     """The reader polls, so the file appears whole or not at all."""
     partial = path.with_suffix(".part")
     partial.write_text(json.dumps(message), encoding="utf-8")
-    partial.replace(path)
+    patient_files.replace(partial, path)
 
 
 def read(path: Path) -> Any:
-    return json.loads(path.read_bytes())
+    return json.loads(patient_files.read_bytes(path))

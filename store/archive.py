@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from .. import patient_files
 from .entry import Entry, Manifest
 from .errors import ArchiveError
 from .key import Key
@@ -66,9 +67,9 @@ def write_archive(path: Path, entries: Iterable[tuple[Entry, Mapping[str, Any]]]
                 index.append({**record, "sha256": record_checksum(record)})
                 packed.append(entry)
             archive.writestr(INDEX, json.dumps({"format": ARCHIVE_FORMAT, "entries": index}))
-        draft.replace(path)
+        patient_files.replace(draft, path)
     finally:
-        draft.unlink(missing_ok=True)
+        patient_files.unlink(draft, missing_ok=True)
     return packed
 
 

@@ -14,6 +14,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from .. import patient_files
 from .files import list_names, remove_tree
 from .identity import TAG_PATTERN, Owner
 from .presence import Presence, is_alive
@@ -45,8 +46,8 @@ class Claim:
         if presence is not None:
             presence.stop()
             with suppress(OSError):
-                presence.path.unlink()
-                presence.path.parent.rmdir()
+                patient_files.unlink(presence.path)
+                patient_files.rmdir(presence.path.parent)
 
 
 class Locks:
@@ -67,9 +68,9 @@ class Locks:
             self._sightings.pop(name, None)
         with suppress(OSError):
             if lock.is_file():
-                lock.unlink()
+                patient_files.unlink(lock)
             else:
-                lock.rmdir()
+                patient_files.rmdir(lock)
         return False
 
     def take(self, name: str, workspace: Path) -> Claim | None:
@@ -78,7 +79,7 @@ class Locks:
         prepared.mkdir()
         presence = Presence(prepared / f"{Owner.current().tag}.{os.urandom(4).hex()}")
         try:
-            prepared.rename(lock)
+            patient_files.rename(prepared, lock)
         except OSError as error:
             presence.stop()
             if self.is_taken(name):
@@ -87,6 +88,12 @@ class Locks:
             holders = _holders(lock)
             if error.errno not in (errno.EEXIST, errno.ENOTEMPTY) or (holders and self._is_abandoned(name, holders)):
                 raise
+            try:
+                patient_files.rmdir(lock)
+            except PermissionError:  # Windows renames onto no folder, so an empty one that stays would block for good.
+                raise
+            except OSError:
+                pass
             return None
         presence.path = lock / presence.path.name
         presence.start_heartbeat(self._timeout_s / _BEATS_PER_TIMEOUT)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from .. import patient_files
 from .files import remove_tree
 from .key import Key
 from .records import MISSING, DamageError, read_record, write_record
@@ -80,7 +81,7 @@ class Manifest:
             status = _status(path)
             if not stat.S_ISREG(status.st_mode) or status.st_size != expected["size"]:
                 raise DamageError(f"{path} has the wrong size")
-            with path.open("rb") as file:
+            with patient_files.open_to_read(path) as file:
                 if _checksum(file) != expected["sha256"]:
                     raise DamageError(f"{path} fails its checksum")
 
@@ -133,7 +134,7 @@ def relocated(entry: Entry, folder: Path) -> Entry:
 def discard(folder: Path) -> bool:
     """The manifest goes first: from then on the entry is a miss, even if a file in use cannot be deleted."""
     with suppress(OSError):
-        (folder / _MANIFEST).unlink()
+        patient_files.unlink(folder / _MANIFEST)
     # Making a folder writable again would defeat an owner who protected the cache.
     return os.access(folder.parent, os.W_OK) and remove_tree(folder)
 

@@ -1,14 +1,11 @@
 """Small records beside the artifacts, such as remembered failures and timings."""
 
-import os
-import time
 from pathlib import Path
 from typing import Any
 
+from .. import patient_files
 from .files import list_names, remove_tree
 from .records import DamageError, read_record, short_digest, write_record
-
-_REPLACE_ATTEMPTS = 5
 
 
 class Notes:
@@ -24,14 +21,7 @@ class Notes:
         write_record(draft, {"kind": self._kind, "name": name, "data": data})
         if path.is_dir():
             remove_tree(path)
-        for attempts_left in reversed(range(_REPLACE_ATTEMPTS)):
-            try:
-                os.replace(draft, path)
-                return
-            except PermissionError:  # Windows refuses while a reader has the old note open.
-                if not attempts_left:
-                    raise
-                time.sleep(0.02)
+        patient_files.replace(draft, path)
 
     def read(self, name: str) -> dict[str, Any] | None:
         return self._load(self._path(name)).get(name)

@@ -11,6 +11,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from .. import patient_files
 from .identity import Owner, birth_of
 
 if sys.platform != "win32":
@@ -34,7 +35,7 @@ class Presence:
         except BaseException:
             os.close(descriptor)
             with suppress(OSError):
-                path.unlink()
+                patient_files.unlink(path)
             raise
         if locked:
             self._descriptor = descriptor

@@ -6,6 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from .. import patient_files
+
 FORMAT_VERSION = 1
 
 
@@ -32,7 +34,7 @@ def write_record(path: Path, fields: dict[str, Any]) -> None:
 
 def read_record(path: Path) -> dict[str, Any]:
     try:
-        data = path.read_bytes()
+        data = patient_files.read_bytes(path)
     except MISSING as error:
         raise DamageError(f"{path} is missing") from error
     body = data.partition(b'"record": ')[2][: -len(b"}\n")]

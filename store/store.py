@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from .. import patient_files
 from .archive import Packed
 from .catalogue import Catalogue, Catalogued
 from .claim import Claim, Locks
@@ -95,7 +96,7 @@ class Store:
         try:
             with self._workspace(self._entries) as workspace:
                 draft = assemble(workspace.path, key, variant, folder, meta, generation)
-                target = draft.folder.rename(self._entries / draft.entry.id)
+                target = patient_files.rename(draft.folder, self._entries / draft.entry.id)
         except OSError as error:
             if is_disk_full(error):
                 message = f"The disk that holds the cache {self.root} is full. Free some space, or move the cache."

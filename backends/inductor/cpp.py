@@ -13,6 +13,8 @@ from torch._inductor.codecache import write_atomic
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
+from ... import patient_files
+
 _QUIET = "-w"  # torch's headers give thousands of warnings, which take time and would bury an error
 
 _PREFIX = "#include <torch/csrc/inductor/cpp_prefix.h>\n"
@@ -84,5 +86,5 @@ def _compile(draft: cpp_builder.CppBuilder, files: Mapping[str, str], target: Pa
             if not target.with_name(name).exists():  # clang rejects a precompiled header whose source is newer
                 write_atomic(str(target.with_name(name)), text, make_dirs=True, encode_utf_8=True)
         cpp_builder.run_compile_cmd(draft.get_command_line(), str(target.parent))
-        os.replace(target.with_name(draft.get_target_file_path()), target)
+        patient_files.replace(target.with_name(draft.get_target_file_path()), target)
     return target

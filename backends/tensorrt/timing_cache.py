@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ... import patient_files
+
 _FOLDER_VARIABLE = "KILN_BACKEND_CACHE"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _ABANDONED_DRAFT_S = 48 * 3600
@@ -27,7 +29,7 @@ def private_timings(folder: Path, valid_for: str) -> Iterator[Path]:
             with suppress(OSError):  # A read-only or full cache fails no build.
                 _replace(shared, private.read_bytes())
     finally:
-        private.unlink(missing_ok=True)
+        patient_files.unlink(private, missing_ok=True)
 
 
 def _shared_path(valid_for: str) -> Path | None:
@@ -37,7 +39,7 @@ def _shared_path(valid_for: str) -> Path | None:
 
 def _read(path: Path) -> bytes:
     try:
-        data = path.read_bytes()
+        data = patient_files.read_bytes(path)
     except OSError:
         return b""
     checksum, timings = data[:_CHECKSUM_BYTES], data[_CHECKSUM_BYTES:]
@@ -49,9 +51,9 @@ def _replace(path: Path, timings: bytes) -> None:
     draft = path.with_suffix(f".{os.urandom(4).hex()}.draft")
     try:
         draft.write_bytes(hashlib.sha256(timings).digest() + timings)
-        os.replace(draft, path)
+        patient_files.replace(draft, path)
     finally:
-        draft.unlink(missing_ok=True)
+        patient_files.unlink(draft, missing_ok=True)
     for other in path.parent.glob("tensorrt-*.draft"):
         if time.time() - other.stat().st_mtime > _ABANDONED_DRAFT_S:
-            other.unlink()
+            patient_files.unlink(other)
