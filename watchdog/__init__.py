@@ -5,6 +5,7 @@ from .exits import describe_exit, reports_full_disk
 from .memory import available_memory
 from .outcome import Limits, Outcome, OutcomeKind, Usage
 from .stacks import enable_stack_dumps
+from .supervised import prepare_for_supervision
 
 __all__ = [
     "Child",
@@ -15,5 +16,6 @@ __all__ = [
     "available_memory",
     "describe_exit",
     "enable_stack_dumps",
+    "prepare_for_supervision",
     "reports_full_disk",
 ]

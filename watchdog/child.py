@@ -12,7 +12,7 @@ from pathlib import Path
 from .log import Log
 from .meter import Meter
 from .outcome import Limits, Outcome, OutcomeKind, Usage, format_seconds
-from .stacks import STACKS_VARIABLE, StackFile
+from .stacks import STACKS_VARIABLE, StackFiles
 from .tree import Launch, ProcessTree
 from .verdict import explain_exit, explain_failed_start
 
@@ -52,12 +52,12 @@ class Child:
         self.pid: int | None = None
         self._lock = threading.RLock()
         self._log = Log(log_path.absolute())
-        self._stacks = StackFile(self._log.path)
+        self._stacks = StackFiles(self._log.path)
         self._tree: ProcessTree | None = None
         self._killed = False
         self._final: Outcome | None = None
         self._written_by_last_watch: int | None = None
-        environment = {**(os.environ if env is None else env), STACKS_VARIABLE: str(self._stacks.path)}
+        environment = {**(os.environ if env is None else env), STACKS_VARIABLE: str(self._stacks.stem)}
         try:
             self._log.create()
             self._stacks.remove()

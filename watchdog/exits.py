@@ -2,6 +2,7 @@
 
 import re
 import signal
+import sys
 
 _WINDOWS_STATUSES = {
     0x40000015: "fatal application exit",
@@ -28,6 +29,8 @@ _WINDOWS_STATUSES = {
 }
 _WINDOWS_OUT_OF_MEMORY = (0xC0000017, 0xC000012D)
 _WINDOWS_DISK_FULL = 0xC000007F
+# What the C runtime exits with after abort() or a fatal signal, where it does not fail fast.
+_WINDOWS_ABORT = 3
 
 _SIGNAL_MEANINGS = {
     "SIGABRT": "abort",
@@ -53,13 +56,15 @@ _FULL_DISK = re.compile(
 
 
 def describe_exit(code: int) -> str | None:
-    """Name the signal or Windows status behind an exit code, on any system. None for an ordinary code."""
+    """Name the signal or Windows status behind an exit code. None for an ordinary code."""
     if -_HIGHEST_SIGNAL <= code < 0:
         try:
             name = signal.Signals(-code).name
         except ValueError:
             return f"signal {-code}"
         return f"{_SIGNAL_MEANINGS[name]} ({name})" if name in _SIGNAL_MEANINGS else name
+    if sys.platform == "win32" and code == _WINDOWS_ABORT:
+        return f"abort (exit code {code})"
     status = code & 0xFFFFFFFF
     if status in _WINDOWS_STATUSES:
         return f"{_WINDOWS_STATUSES[status]} (0x{status:08X})"

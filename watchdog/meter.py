@@ -7,7 +7,7 @@ import psutil
 
 from .log import Log
 from .outcome import Limits, OutcomeKind, Usage, format_bytes, format_seconds
-from .tree import ProcessTree
+from .tree import PROCESS_ERRORS, ProcessTree
 
 _MIN_SAMPLE_INTERVAL_S = 0.2
 _MAX_SAMPLE_INTERVAL_S = 1.0
@@ -106,7 +106,7 @@ class Meter:
         total = largest = 0.0
         self._busiest = ""
         for process in members:
-            with suppress(psutil.Error):
+            with suppress(*PROCESS_ERRORS):
                 times = process.cpu_times()
                 self._own_cpu_s[process] = times.user + times.system
                 gain = self._own_cpu_s[process] - before.get(process, 0.0)

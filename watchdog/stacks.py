@@ -1,4 +1,4 @@
-"""Python stacks of a child, through a file of their own so that no other output interleaves with them."""
+"""Python stacks of a child, through a file for each process so that no other output interleaves with them."""
 
 import faulthandler
 import os
@@ -13,13 +13,14 @@ from pathlib import Path
 
 import psutil
 
+from .. import patient_files
 from .decoding import decode_output
+from .tree import PROCESS_ERRORS
 
 STACKS_VARIABLE = "KILN_STACKS_FILE"
 # SIGURG is ignored by default, so it is safe to send, and LLVM takes SIGUSR1 and SIGUSR2 for itself.
 _DUMP_SIGNAL: int | None = getattr(signal, "SIGURG", None)
 _REQUEST_SUFFIX = "-now"
-_ENROLMENT = re.compile(r"^enrolled (\d+)\n", re.MULTILINE)
 _FATAL_HEADING = re.compile(r"^(?:Fatal Python error|Windows fatal exception)", re.MULTILINE)
 _MAX_BYTES = 128 * 1024
 _GIL_HELD_S = 2.0
@@ -29,18 +30,18 @@ _QUIET_S = 0.1
 
 def enable_stack_dumps() -> None:
     """Call first thing in a Python child. Does nothing in a process that no watchdog started."""
-    path = os.environ.get(STACKS_VARIABLE)
-    if not path:
+    stem = os.environ.get(STACKS_VARIABLE)
+    if not stem:
         return
+    path = f"{stem}.{os.getpid()}"
     with suppress(OSError):  # On a full disk the job goes on without stacks.
-        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_TRUNC, 0o666)
         faulthandler.enable(descriptor, all_threads=True)
         if sys.platform != "win32" and _DUMP_SIGNAL is not None:
             faulthandler.register(_DUMP_SIGNAL, descriptor, all_threads=True)
         else:
             request = path + _REQUEST_SUFFIX
             threading.Thread(target=_answer_requests, args=(request, descriptor), daemon=True).start()
-        os.write(descriptor, f"enrolled {os.getpid()}\n".encode())
 
 
 def _answer_requests(request: str, descriptor: int) -> None:
@@ -53,58 +54,60 @@ def _answer_requests(request: str, descriptor: int) -> None:
             faulthandler.dump_traceback(descriptor, all_threads=True)
 
 
-class StackFile:
-    """The watchdog's end of `enable_stack_dumps`."""
+class StackFiles:
+    """The watchdog's end of `enable_stack_dumps`. A process is enrolled once it has made its file."""
 
     def __init__(self, log_path: Path) -> None:
-        self.path = log_path.with_name(log_path.name + ".stacks")
-        self._request = Path(f"{self.path}{_REQUEST_SUFFIX}")
+        self.stem = log_path.with_name(log_path.name + ".stacks")
 
     def take(self, processes: Iterable[psutil.Process], give_up: Callable[[], bool]) -> str:
-        """Ask the enrolled processes for their stacks, one at a time so that the answers stay apart."""
-        enrolled = {int(pid) for pid in _ENROLMENT.findall(self._read(0))}
-        deadline = time.monotonic() + _ANSWER_TIMEOUT_S
-        dumps = []
+        """Ask the enrolled processes for their stacks."""
+        asked = {}
         for process in processes:
-            if process.pid not in enrolled or time.monotonic() > deadline or give_up():
-                continue
-            with suppress(OSError, psutil.Error):
-                start = self.path.stat().st_size
+            path = Path(f"{self.stem}.{process.pid}")
+            with suppress(*PROCESS_ERRORS):
+                asked[process.pid] = path, path.stat().st_size
                 if _DUMP_SIGNAL is None:
-                    self._request.touch()
+                    Path(f"{path}{_REQUEST_SUFFIX}").touch()
                 else:
                     process.send_signal(_DUMP_SIGNAL)
-                    process.resume()  # A stopped process handles no signal.
-                if dump := self._await_answer(start, deadline, give_up):
-                    dumps.append(f"Process {process.pid}:\n{dump}")
-        return "\n\n".join(dumps)
+                process.resume()  # A stopped process cannot answer.
+        deadline = time.monotonic() + _ANSWER_TIMEOUT_S
+        answers: dict[int, str] = {}
+        while asked and time.monotonic() < deadline and not give_up():
+            time.sleep(_QUIET_S)
+            previous, answers = answers, {pid: _read(path, start) for pid, (path, start) in asked.items()}
+            if all(answers.values()) and answers == previous:
+                break
+        return "\n\n".join(f"Process {pid}:\n{answer}" for pid, answer in answers.items() if answer)
 
     def fatal(self) -> str:
-        """The stacks that a process wrote as it crashed, if any did."""
-        with suppress(OSError):
-            text = _ENROLMENT.sub("", self._read(max(0, self.path.stat().st_size - _MAX_BYTES)))
-            if headings := list(_FATAL_HEADING.finditer(text)):
-                return text[headings[-1].start() :].strip()
-        return ""
+        """The stacks that the last process to crash wrote as it did, if any has."""
+        crashes = []
+        for path in self._paths():
+            with suppress(OSError):
+                status = path.stat()
+                text = _read(path, max(0, status.st_size - _MAX_BYTES))
+                if headings := list(_FATAL_HEADING.finditer(text)):
+                    crashes.append((status.st_mtime_ns, text[headings[-1].start() :]))
+        return max(crashes)[1] if crashes else ""
 
     def remove(self) -> None:
-        for path in (self.path, self._request):
+        for path in self._paths():
             with suppress(OSError):
-                path.unlink()
+                patient_files.unlink(path)
 
-    def _await_answer(self, start: int, deadline: float, give_up: Callable[[], bool]) -> str:
-        answer = ""
-        while time.monotonic() < deadline and not give_up():
-            time.sleep(_QUIET_S)
-            previous, answer = answer, self._read(start)
-            if answer and answer == previous:
-                break
-        return _ENROLMENT.sub("", answer).strip()
-
-    def _read(self, start: int) -> str:
+    def _paths(self) -> list[Path]:
         try:
-            with self.path.open("rb") as file:
-                file.seek(start)
-                return decode_output(file.read(_MAX_BYTES))
+            return [path for path in self.stem.parent.iterdir() if path.name.startswith(f"{self.stem.name}.")]
         except OSError:
-            return ""
+            return []
+
+
+def _read(path: Path, start: int) -> str:
+    try:
+        with path.open("rb") as file:
+            file.seek(start)
+            return decode_output(file.read(_MAX_BYTES)).strip()
+    except OSError:
+        return ""

@@ -11,6 +11,8 @@ import psutil
 # Leaves room within the two seconds that Cancel may take.
 KILL_WAIT_S = 1.2
 CLOSE_WAIT_S = 10.0
+# On Windows, psutil lets some errors about a process that is just ending through as they are.
+PROCESS_ERRORS = (psutil.Error, OSError)
 
 
 @dataclass(frozen=True)
@@ -68,11 +70,11 @@ class ProcessTree(ABC):
         stopped = []
         try:
             for process in self.members():
-                with suppress(psutil.Error):
+                with suppress(*PROCESS_ERRORS):
                     process.suspend()
                     stopped.append(process)
             yield
         finally:
             for process in stopped:
-                with suppress(psutil.Error):
+                with suppress(*PROCESS_ERRORS):
                     process.resume()

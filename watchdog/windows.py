@@ -5,18 +5,21 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from ctypes import wintypes
 from pathlib import Path
 
 import psutil
 
-from .tree import CLOSE_WAIT_S, KILL_WAIT_S, Launch, ProcessTree
+from .tree import CLOSE_WAIT_S, KILL_WAIT_S, PROCESS_ERRORS, Launch, ProcessTree
 
 assert sys.platform == "win32"
 
 _CREATE_SUSPENDED = 0x4
 _PROCESS_TERMINATE_AND_SET_QUOTA = 0x0101
+_PROCESS_TERMINATE_AND_QUERY = 0x0401
+_WAIT_TIMEOUT = 0x102
 _FILE_APPEND_DATA_AND_READ_ATTRIBUTES = 0x0084
 _SYNCHRONIZE = 0x00100000
 _FILE_SHARE_ALL = 0x7
@@ -28,6 +31,8 @@ _CLASS_PROCESS_IDS = 3
 _CLASS_EXTENDED_LIMITS = 9
 _TICKS_PER_SECOND = 10_000_000
 _MAX_PROCESSES = 4096
+_SATURATED_PERCENT = 95
+_LOAD_SAMPLE_S = 0.05
 
 
 class _BasicLimits(ctypes.Structure):
@@ -85,10 +90,13 @@ def _load_kernel32() -> ctypes.WinDLL:
         ("CloseHandle", boolean, (handle,)),
         ("CreateFileW", handle, (wintypes.LPCWSTR, dword, dword, pointer, dword, dword, handle)),
         ("CreateJobObjectW", handle, (pointer, wintypes.LPCWSTR)),
+        ("IsProcessInJob", boolean, (handle, handle, pointer)),
         ("OpenProcess", handle, (dword, boolean, dword)),
         ("QueryInformationJobObject", boolean, (handle, ctypes.c_int, pointer, dword, pointer)),
         ("SetInformationJobObject", boolean, (handle, ctypes.c_int, pointer, dword)),
         ("TerminateJobObject", boolean, (handle, wintypes.UINT)),
+        ("TerminateProcess", boolean, (handle, wintypes.UINT)),
+        ("WaitForSingleObject", dword, (handle, dword)),
     ):
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
@@ -100,6 +108,7 @@ _kernel32 = _load_kernel32()
 
 class WindowsTree(ProcessTree):
     def __init__(self, launch: Launch) -> None:
+        self._low_priority = launch.low_priority
         self._job = _checked(_kernel32.CreateJobObjectW(None, None))
         try:
             limits = _ExtendedLimits()
@@ -122,7 +131,7 @@ class WindowsTree(ProcessTree):
             finally:
                 _kernel32.CloseHandle(handle)
             psutil.Process(self.pid).resume()
-        except (OSError, psutil.Error) as error:
+        except PROCESS_ERRORS as error:
             self._process.kill()
             self._process.wait()
             raise OSError(f"it could not be put into a Job Object: {error}") from error
@@ -131,11 +140,9 @@ class WindowsTree(ProcessTree):
         return self._process.poll()
 
     def members(self) -> list[psutil.Process]:
-        ids = _ProcessIds()
-        self._query(_CLASS_PROCESS_IDS, ids)
         found = []
-        for pid in ids.ProcessIdList[: ids.NumberOfProcessIdsInList]:
-            with suppress(psutil.Error):
+        for pid in self._process_ids():
+            with suppress(*PROCESS_ERRORS):
                 process = psutil.Process(pid)
                 # The hidden console must last as long as the command does.
                 if process.name().lower() != "conhost.exe":
@@ -143,48 +150,79 @@ class WindowsTree(ProcessTree):
         return found
 
     def cpu_seconds(self, members: list[psutil.Process]) -> float:
-        totals = self._accounting()
+        totals = _Accounting()
+        self._query(_CLASS_ACCOUNTING, totals)
         return float(totals.TotalUserTime + totals.TotalKernelTime) / _TICKS_PER_SECOND
 
     def memory_bytes(self, members: list[psutil.Process], cap: int) -> int:
         total = 0
         for process in members:
-            with suppress(psutil.Error):
+            with suppress(*PROCESS_ERRORS):
                 info = process.memory_info()
                 # The working set includes shared DLLs, and private bytes include what CUDA commits and never touches.
                 total += min(info.rss, info.private)
         return total
 
+    def wants_cpu(self, members: list[psutil.Process]) -> bool:
+        """Windows gives a lower priority no share of a busy processor, so a stall shows only while one is free."""
+        return self._low_priority and psutil.cpu_percent(_LOAD_SAMPLE_S) >= _SATURATED_PERCENT
+
     def kill_descendants(self) -> None:
         deadline = time.monotonic() + KILL_WAIT_S
-        while time.monotonic() < deadline and (others := [each for each in self.members() if each.pid != self.pid]):
-            for process in others:
-                with suppress(psutil.Error):
-                    process.kill()
-            time.sleep(0.01)
+        while time.monotonic() < deadline:
+            with self._running([each.pid for each in self.members() if each.pid != self.pid]) as handles:
+                if not handles:
+                    return
+                for handle in handles:
+                    _kernel32.TerminateProcess(handle, 1)
+                _await_ends(handles, deadline)
 
     def kill(self) -> None:
-        _kernel32.TerminateJobObject(self._job, 1)
-        self._await_empty_job(KILL_WAIT_S)
+        self._terminate(KILL_WAIT_S)
 
     def close(self) -> None:
-        self._await_empty_job(CLOSE_WAIT_S)
+        self._terminate(CLOSE_WAIT_S)
         _kernel32.CloseHandle(self._job)
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(KILL_WAIT_S)
 
-    def _await_empty_job(self, timeout_s: float) -> None:
+    def _terminate(self, timeout_s: float) -> None:
+        """Termination only begins here. The job's count of processes does not say when their files are closed."""
         deadline = time.monotonic() + timeout_s
-        while self._accounting().ActiveProcesses and time.monotonic() < deadline:
-            time.sleep(0.01)
+        with self._running(self._process_ids()) as handles:
+            _kernel32.TerminateJobObject(self._job, 1)
+            _await_ends(handles, deadline)
+        with self._running(self._process_ids()) as started_meanwhile:
+            _await_ends(started_meanwhile, deadline)
 
-    def _accounting(self) -> _Accounting:
-        totals = _Accounting()
-        self._query(_CLASS_ACCOUNTING, totals)
-        return totals
+    @contextmanager
+    def _running(self, pids: list[int]) -> Iterator[list[int]]:
+        """Handles of those that still run in the job. Windows soon gives an ended process's id to a stranger."""
+        access = _PROCESS_TERMINATE_AND_QUERY | _SYNCHRONIZE
+        handles = [handle for pid in pids if (handle := _kernel32.OpenProcess(access, False, pid))]
+        try:
+            yield [handle for handle in handles if self._runs_in_job(handle)]
+        finally:
+            for handle in handles:
+                _kernel32.CloseHandle(handle)
+
+    def _runs_in_job(self, handle: int) -> bool:
+        inside = wintypes.BOOL()
+        _kernel32.IsProcessInJob(handle, self._job, ctypes.byref(inside))
+        return bool(inside) and bool(_kernel32.WaitForSingleObject(handle, 0) == _WAIT_TIMEOUT)
+
+    def _process_ids(self) -> list[int]:
+        ids = _ProcessIds()
+        self._query(_CLASS_PROCESS_IDS, ids)
+        return list(ids.ProcessIdList[: ids.NumberOfProcessIdsInList])
 
     def _query(self, info_class: int, into: ctypes.Structure) -> None:
         _kernel32.QueryInformationJobObject(self._job, info_class, ctypes.byref(into), ctypes.sizeof(into), None)
+
+
+def _await_ends(handles: list[int], deadline: float) -> None:
+    for handle in handles:
+        _kernel32.WaitForSingleObject(handle, max(0, int((deadline - time.monotonic()) * 1000)))
 
 
 def _start_suspended(launch: Launch) -> subprocess.Popen[bytes]:

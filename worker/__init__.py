@@ -9,7 +9,7 @@ import traceback
 from functools import partial
 from pathlib import Path
 
-from ..watchdog import enable_stack_dumps
+from ..watchdog import prepare_for_supervision
 
 _POLL_S = 0.02
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
@@ -17,7 +17,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 def serve(folder: Path) -> None:
     """Carry out the tasks that appear in `folder`/0, /1, ... until the watchdog ends this process."""
-    enable_stack_dumps()
+    prepare_for_supervision()
     # At Python's default, collections take a quarter of the time that importing torch and its compiler does.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     from ..backends.source import checkout_digest

@@ -72,6 +72,14 @@ def segfault():
     faulthandler._sigsegv()
 
 
+def read_null():
+    faulthandler._read_null()
+
+
+def print_text(text):
+    print(text)
+
+
 def fill_disk(path):
     with open(path, "wb") as file:
         for _ in range(1024):
@@ -93,9 +101,9 @@ def ignore_signals():
 
 def enrol():
     import_pack()
-    from comfyui_kiln.watchdog import enable_stack_dumps
+    from comfyui_kiln.watchdog import prepare_for_supervision
 
-    enable_stack_dumps()
+    prepare_for_supervision()
 
 
 def helper(steps):

@@ -39,7 +39,7 @@ def survivors(folder):
     """The living processes that have `folder` as an argument."""
     found = []
     for pid in psutil.pids():
-        with suppress(psutil.Error):
+        with suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
             if str(folder) in process.cmdline() and is_running(process):
                 found.append(process)

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from comfyui_kiln.watchdog.log import HEAD_BYTES, MAX_FILE_BYTES, TAIL_BYTES
-from support.supervised import read_log
-from watchdog.processes import wait_until
+from support.supervised import read_log, run
+from watchdog.processes import ENVIRONMENT, compiler, wait_until
 
 MESSAGE = "error: bad op"
 
@@ -38,6 +38,13 @@ def test_each_job_of_a_reused_child_has_its_own_output(started, limits, tmp_path
     wait_until((tmp_path / "said").exists)
     assert child.watch(limits()).kind == "error"
     assert child.log_text() == "second job\n"
+
+
+def test_what_a_python_printed_survives_its_crash_whatever_its_environment(tmp_path, limits):
+    env = {**ENVIRONMENT, "PYTHONUNBUFFERED": "", "PYTHONIOENCODING": "cp1252"}
+    command = compiler(tmp_path, "enrol", "print_text=Zoë 模型", "abort")
+    assert run(command, log_path=tmp_path / "log", limits=limits(), env=env).kind == "crash"
+    assert read_log(tmp_path / "log").startswith("Zoë 模型\n")
 
 
 def test_a_child_that_prints_garbage(start, limits):

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,6 +15,7 @@ from comfyui_kiln.watchdog.log import Log
 from comfyui_kiln.watchdog.outcome import Usage
 from comfyui_kiln.watchdog.verdict import explain_exit, explain_failed_start
 from support.supervised import read_log, run
+from support.systems import needs_cpu_times, windows_only
 from watchdog.processes import ENVIRONMENT, TESTS, can_mount, compiler, on_small_disk
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals or fork")
@@ -30,13 +32,14 @@ def test_success(start, limits):
 
 
 def test_compiler_error(start, limits):
-    child = start("say=error: no such op", "exit_with=3")
+    child = start("say=error: no such op", "exit_with=2")
     outcome = child.watch(limits())
-    assert (outcome.kind, outcome.exit_code) == ("error", 3)
-    assert "exit code 3" in outcome.detail
+    assert (outcome.kind, outcome.exit_code) == ("error", 2)
+    assert "exit code 2" in outcome.detail
     assert "no such op" in child.log_text()
 
 
+@needs_cpu_times
 def test_silent_spinning_beside_idle_helpers_is_a_timeout_and_not_a_stall(started, limits):
     child = started("helper=sleep", "mark=ready", "spin")
     seen = []
@@ -59,6 +62,7 @@ def test_output_alone_is_a_sign_of_life(started, limits):
     assert started("mark=ready", "chatter").watch(limits(deadline_s=1.3, stall_s=1)).kind == "timeout"
 
 
+@needs_cpu_times
 def test_a_busy_helper_is_a_sign_of_life(started, limits):
     child = started("helper=mark=ready,spin", "sleep")
     assert child.watch(limits(deadline_s=1, stall_s=0.6)).kind == "timeout"
@@ -86,6 +90,38 @@ def test_a_crash_is_named(start, limits, step, name):
     outcome = start(step).watch(limits())
     assert outcome.kind == "crash"
     assert name in outcome.detail
+
+
+@windows_only
+@pytest.mark.parametrize(
+    ("steps", "name"),
+    [(["read_null"], "access violation"), (["abort"], "abort"), (["enrol", "abort"], "abort (exit code 3)")],
+)
+def test_a_crash_on_windows_is_named(start, limits, steps, name):
+    outcome = start(*steps).watch(limits())
+    assert outcome.kind == "crash"
+    assert name in outcome.detail
+
+
+@windows_only
+@pytest.mark.parametrize(
+    ("low_priority", "load", "kind"), [(True, 100, "timeout"), (True, 50, "stalled"), (False, 100, "stalled")]
+)
+def test_a_low_priority_on_busy_processors_is_no_stall(started, limits, monkeypatch, low_priority, load, kind):
+    monkeypatch.setattr(psutil, "cpu_percent", lambda interval: load)
+    monkeypatch.setattr(psutil.Process, "cpu_times", lambda _: SimpleNamespace(user=0, system=0))
+    child = started("mark=ready", "sleep", low_priority=low_priority)
+    assert child.watch(limits(stall_s=0.3, deadline_s=3)).kind == kind
+
+
+@windows_only
+@pytest.mark.parametrize("question", ["name", "cpu_times", "memory_info"])
+def test_an_error_about_an_ending_process_does_not_end_the_watch(start, limits, monkeypatch, question):
+    def refuse(_):
+        raise OSError(errno.EBADF, "Invalid handle")
+
+    monkeypatch.setattr(psutil.Process, question, refuse)
+    assert start("sleep=0.3").watch(limits()).kind == "done"
 
 
 @posix_only
@@ -117,7 +153,7 @@ def test_an_empty_command_is_refused(tmp_path):
         Child([], log_path=tmp_path / "log")
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 def test_a_reported_full_disk(start, limits):
     assert start("fill_disk=/dev/full").watch(limits()).kind == "disk"
 

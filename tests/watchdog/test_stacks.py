@@ -33,6 +33,13 @@ def test_each_process_has_its_own_stacks_apart_from_the_output(started, limits):
     assert "still here" not in first + second
 
 
+def test_a_process_that_holds_the_gil_hides_no_others_stack(started, limits):
+    child = started("enrol", "helper=enrol,mark=second,sleep", "await_mark=second", "hold_the_gil")
+    _, first, second = child.watch(limits(deadline_s=0.3)).stacks.split("Process ")
+    assert "in hold_the_gil" in first
+    assert "in sleep" in second
+
+
 def test_a_stopped_child_still_answers(started, limits):
     child = started("enrol", "mark=ready", "spin")
     psutil.Process(child.pid).suspend()

@@ -13,6 +13,7 @@ import pytest
 
 from comfyui_kiln.store import abandoned_scratch, sweep_scratch
 from support.supervised import run
+from support.systems import not_under_wine
 from watchdog.processes import ENVIRONMENT, TESTS, compiler, is_running, open_descriptors, survivors, wait_until
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -131,6 +132,7 @@ def test_no_descriptor_or_zombie_is_left(tmp_path, limits):
     assert set(psutil.Process().children()) <= set(before[1])
 
 
+@not_under_wine("shows no priority")
 @pytest.mark.parametrize("low_priority", [False, True])
 def test_priority_reaches_the_helpers(started, tmp_path, low_priority):
     own = psutil.Process().nice()
