@@ -38,7 +38,7 @@ class Wine:
             subprocess.run([self.server, "--wait"], env=environment)
 
     def run(self, command: Sequence[str], environment: Mapping[str, str], folder: Path) -> int:
-        """Through a pipe, since Python under Wine takes a redirected file for an invalid handle."""
+        """Through a pipe, so that the output is the same in a terminal and in a log."""
         with subprocess.Popen(
             [self.loader, *command],
             env=environment,
@@ -104,7 +104,7 @@ def _debian_mirror() -> str:
             release, _, address = line.partition(" ")
             if release in ("bullseye", "bookworm", _SUITE, "stable", "oldstable"):
                 return address
-    raise FileNotFoundError(f"There is no Wine {_OLDEST} or later on PATH, and apt knows no Debian mirror to get one from.")
+    raise FileNotFoundError(f"PATH has no Wine {_OLDEST} or later, and apt knows no Debian mirror to get one from.")
 
 
 def _relocate(wine: Wine, folder: Path) -> None:
