@@ -1,6 +1,6 @@
 """What is measured, and who takes part. Every server of a case gets ComfyUI's fastest settings for its precision."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 
@@ -14,7 +14,6 @@ class Contender:
     """A peer's node."""
     cpu_only: bool = False
     gpu_only: bool = False
-    flags: tuple[str, ...] = ()
 
 
 def _kiln(name: str, backend: str, gpu_only: bool = False, **options: str) -> Contender:
@@ -40,7 +39,7 @@ CONTENDERS = {
         _kiln("tensorrt", "tensorrt", gpu_only=True),
         _kiln("auto", "auto"),
         _kiln("dynamic", "inductor", shapes="dynamic"),
-        replace(_kiln("high", "inductor", gpu_only=True, effort="high"), flags=("--disable-cuda-malloc",)),
+        _kiln("high", "inductor", gpu_only=True, effort="high"),
         _kiln("int8", "inductor", precision="int8"),
     )
 }
@@ -61,6 +60,8 @@ class Case:
     weight_dtype: str = "default"
     """The loader's widget. Any other is for a GPU."""
     has_convolutions: bool = False
+    is_host_bound: bool = False
+    """It runs on one thread, and has a size and a number of steps of its own."""
 
     def suits_cpu(self, *, has_bf16: bool) -> bool:
         # With emulated bf16 convolutions, one eager step of the SDXL slice takes over ten minutes.
@@ -85,5 +86,6 @@ CASES = {
     "sdxl-fp32": Case("sdxl-slice", "sdxl", "fp32", has_convolutions=True),
     "sdxl-bf16": Case("sdxl-slice", "sdxl", "bf16", has_convolutions=True),
     "wan-bf16": Case("wan-slice", "wan", "bf16"),
+    "host": Case("wan-narrow", "wan-narrow", "fp32", ("core",), is_host_bound=True),
     "vae-fp32": Case("sd15", "sd15", "fp32", ("iree", "tensorrt"), is_vae=True, has_convolutions=True),
 }

@@ -7,7 +7,7 @@ and take turns with those two, so that a change in the machine's load reaches ev
 import statistics
 import tempfile
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from cases import CASES, CONTENDERS, EAGER, KILN, Case, Contender
@@ -26,6 +26,7 @@ from harness.graphs import vae_workflow
 
 NODES = Path(__file__).with_name("benchmark_nodes.py")
 _NEW_WIDTH = 64
+_HOST_BOUND_SIZE, _HOST_BOUND_STEPS = 32, 50
 
 
 @dataclass(frozen=True)
@@ -82,9 +83,11 @@ class _Side:
 
     def _start(self) -> ComfyServer:
         # Core's cache outlives a restart, as Kiln's does, and starts empty too.
-        env = {"TORCHINDUCTOR_CACHE_DIR": self._folder / "inductor"}
+        env: dict[str, str | Path] = {"TORCHINDUCTOR_CACHE_DIR": self._folder / "inductor"}
+        if self._case.is_host_bound:
+            env["OMP_NUM_THREADS"] = "1"
         has_kiln = self._contender.kiln is not None
-        flags = [*self._case.flags(keeps_on_card=has_gpu() and not self._settings.paged), *self._contender.flags]
+        flags = self._case.flags(keeps_on_card=has_gpu() and not self._settings.paged)
         return ComfyServer(self._folder, flags=flags, env=env, kiln=has_kiln, extra_packs=[NODES])
 
     def graph(self, steps: int = 1, seed: int = 0, wider: int = 0, counted: bool = False) -> Graph:
@@ -145,6 +148,8 @@ class _Side:
 
 def measure(name: str, settings: Settings) -> Measurement:
     case, measurement = CASES[name], Measurement(name)
+    if case.is_host_bound:
+        settings = replace(settings, size=_HOST_BOUND_SIZE, steps=_HOST_BOUND_STEPS)
     visitors = [
         contender
         for contender in map(CONTENDERS.__getitem__, case.visitors)

@@ -24,8 +24,9 @@ def _flux2(heads: int, context_width: int) -> SeededModel:
     return SeededModel(classes.flux2(heads, context_width), "bf16", 32, cfg=1.0, latent_node="EmptyFlux2LatentImage")
 
 
-def _wan(heads: int, hidden_width: int, tokens: int) -> SeededModel:
-    return SeededModel(classes.wan(heads, hidden_width), tokens=tokens, latent_node="EmptyHunyuanLatentVideo", frames=5)
+def _wan(heads: int, hidden_width: int, tokens: int, depth: int = 2) -> SeededModel:
+    network = classes.wan(heads, hidden_width, depth)
+    return SeededModel(network, tokens=tokens, latent_node="EmptyHunyuanLatentVideo", frames=5)
 
 
 MODELS = {
@@ -76,6 +77,8 @@ MODELS = {
     "flux2-slice": _flux2(heads=48, context_width=15360),
     # Two blocks of the 1.3B model.
     "wan-slice": _wan(heads=12, hidden_width=8960, tokens=512),
+    # So narrow that a step is mostly the host's work, as it is on a fast card.
+    "wan-narrow": _wan(heads=1, hidden_width=512, tokens=32, depth=40),
 }
 
 # All are full size.

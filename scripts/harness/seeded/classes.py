@@ -53,8 +53,8 @@ def flux2(heads: int, context_width: int) -> ComfyClass:
     )
 
 
-def wan(heads: int, hidden_width: int) -> ComfyClass:
-    arguments = {"dim": heads * _HEAD_WIDTH, "num_heads": heads, "ffn_dim": hidden_width, "num_layers": 2}
+def wan(heads: int, hidden_width: int, depth: int = 2) -> ComfyClass:
+    arguments = {"dim": heads * _HEAD_WIDTH, "num_heads": heads, "ffn_dim": hidden_width, "num_layers": depth}
     return ComfyClass("comfy.ldm.wan.model.WanModel", arguments, 4096)
 
 
