@@ -112,6 +112,14 @@ class TimingTask(TypedDict):
     """Whether the weights may overlap in memory."""
 
 
+class RehearsalTask(TypedDict):
+    request: Request
+    backend: str
+    handle: dict[str, Any]
+    rehearsed_shapes: list[list[int]]
+    """Of the inputs."""
+
+
 class Guards(TypedDict):
     """What a trace assumed. Paths lead into `transformer_options`, or from a module's name through attributes."""
 

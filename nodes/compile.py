@@ -137,7 +137,7 @@ class KilnOptions(io.ComfyNode):
                     "effort",
                     options=list(widget_values.EFFORTS),
                     optional=True,
-                    tooltip="On a GPU, high tunes kernels and uses CUDA graphs, for longer builds and some more VRAM.",
+                    tooltip="On a GPU, high tunes kernels. Those builds take longer, and need the card.",
                 ),
             ],
             outputs=[OPTIONS.Output(display_name="options")],

@@ -18,6 +18,7 @@ from .artifacts.history import History
 from .artifacts.library import Library
 from .artifacts.quarantine import CrashRecorder, fatal_artifacts
 from .blocks.block import Block
+from .blocks.fetcher import Fetcher
 from .builds.circuit_breaker import CircuitBreaker
 from .builds.failure_log import FailureLog
 from .builds.full_disks import FullDisks
@@ -30,6 +31,7 @@ from .dispatch.compiled_calls import CompiledCalls
 from .dispatch.cuda_graphs import CudaGraphs
 from .dispatch.outcome import Journal
 from .dispatch.region import Dispatch
+from .dispatch.replay import KeptSteps, Replay
 from .dispatch.run import Run, RunHeading
 from .dispatch.step_timer import StepTimer
 from .dispatch.tally import Tallies
@@ -79,22 +81,27 @@ class Engine:
         *,
         may_unload: bool = True,
         kept_blocks: dict[nn.Module, Block] | None = None,
+        kept_steps: KeptSteps | None = None,
     ) -> Run:
         """`kind` is the node's. `may_unload` is false once a sampler is under way, as its models must then stay.
 
         `kept_blocks` carries the blocks' descriptions from run to run. On a GPU, making them takes as long as a step.
+        Whole steps are replayed only with `kept_steps` to keep them in.
         """
         self.retry.follow_command_line()
         self._full_disks.retry_if_freed(host.prompt_id())
         self.library.drop_unused()
         self.queue.before_sampling(may_unload=may_unload)
-        graphs, why_no_graphs = self._graphs_for(node, model)
+        graphs, why_no_graphs = self._graphs_for(model)
         tallies, planner = Tallies(), Planner(node, self.settings, self._records, self.queue)
-        compiled = CompiledCalls(tallies, self.failures, graphs)
+        compiled = CompiledCalls(tallies, self.failures, graphs, Fetcher() if self.settings.prefetch else None)
         kept_blocks = {} if kept_blocks is None else kept_blocks
         dispatch = Dispatch(node, planner, self.queue, self.failures, tallies, compiled, kept_blocks)
         heading = RunHeading(kind, type(model).__name__, node.in_force(self.settings), why_no_graphs)
-        return Run(heading, dispatch, self._recorder, self._timer, self.journal, graphs)
+        replay = None
+        if kept_steps is not None and self.settings.graphs:
+            replay = Replay(dispatch, kept_steps, graphs)
+        return Run(heading, dispatch, self._recorder, self._timer, self.journal, graphs, replay)
 
     def close(self) -> None:
         """Cancel the builds, and leave no thread, process or scratch folder."""
@@ -104,14 +111,18 @@ class Engine:
         self._recorder.close()
         self.cache.close()
 
-    def _graphs_for(self, node: NodeOptions, model: nn.Module) -> tuple[CudaGraphs | None, str]:
-        """The model's graphs, or what stands in their way if they were asked for."""
-        is_wanted = node.options is not None and node.options.effort == "high" and host.has_cuda()
-        obstacle = host.obstacle_to_cuda_graphs() if is_wanted else ""
-        if is_wanted and not obstacle:
-            return self._cuda_graphs.setdefault(model, CudaGraphs()), ""
-        self._cuda_graphs.pop(model, None)
-        return None, obstacle
+    def _graphs_for(self, model: nn.Module) -> tuple[CudaGraphs | None, str]:
+        """The model's graphs, or what stands in their way on a card."""
+        if not (self.settings.graphs and host.has_cuda()):
+            return None, ""
+        if obstacle := host.obstacle_to_cuda_graphs():
+            self._cuda_graphs.pop(model, None)
+            return None, obstacle
+        host.when_memory_is_short(self._drop_graphs)
+        return self._cuda_graphs.setdefault(model, CudaGraphs()), ""
+
+    def _drop_graphs(self) -> bool:
+        return sum(graphs.clear() for graphs in list(self._cuda_graphs.values())) > 0
 
 
 def _announce_quarantines(runs: Path, history: History, failures: FailureLog) -> None:

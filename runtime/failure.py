@@ -20,6 +20,7 @@ _UNTRACED_ADVICE = "The block could not be traced. If the cause has passed, run 
 _STAGES = {
     "probe": "before the build",
     "start": "while its worker started",
+    "rehearsal": "when the worker recorded it as a CUDA graph",
     "load": "when the artifact was loaded",
     "verify": "at the comparison with eager",
     "run": "while the artifact ran",
@@ -53,6 +54,8 @@ class Failure:
     def explain(self, *, falls_back: bool = True) -> str:
         when = _STAGES.get(self.stage, f"at the stage {self.stage}")
         instead = "It runs uncompiled, so the picture is not affected." if falls_back else "on_failure is set to error."
+        if self.stage == "rehearsal":
+            instead = "It still runs compiled, without a graph."
         sentences = [
             f"{self.region} failed with {self.backend} {when} ({self.kind}): {self.cause.rstrip('.')}.",
             instead,

@@ -38,6 +38,8 @@ class Settings:
     temp_dir: Folder | None = None
     timeout_s: float | None = field(default=None, metadata={"least": 1})
     memory_gb: float | None = field(default=None, metadata={"least": 0.1})
+    graphs: bool = True
+    prefetch: bool = True
     stall_s: float = field(default=120.0, metadata={"least": 1})
     turn_after_s: float = field(default=60.0, metadata={"least": 0})
     flags: Flags = field(default_factory=dict)

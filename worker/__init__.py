@@ -28,7 +28,7 @@ def serve(folder: Path) -> None:
         raise SystemExit("Kiln's files have changed since ComfyUI started. Restart ComfyUI.")
     import torch
 
-    from . import comfyui, errors, job, timing, trial
+    from . import comfyui, errors, job, rehearsal, timing, trial
 
     comfyui.start(messages.read(folder / messages.SETUP))
     for number in itertools.count():
@@ -38,7 +38,8 @@ def serve(folder: Path) -> None:
         task = messages.read(job_folder / messages.TASK)
         on_stage = partial(_note_stage, job_folder / messages.STAGES)
         try:
-            result = (trial if "trial" in task else timing if "handle" in task else job).run(task, job_folder, on_stage)
+            kinds = {"rehearsed_shapes": rehearsal, "trial": trial, "handle": timing}
+            result = next((kinds[mark] for mark in kinds if mark in task), job).run(task, job_folder, on_stage)
         except Exception as error:
             traceback.print_exc()
             result = {"failure": errors.describe(error)}

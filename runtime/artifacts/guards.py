@@ -97,12 +97,12 @@ class Guards:
         self._code_miss: Miss | None = None
 
     def miss(self, options: Options) -> Miss | None:
-        return self.code_miss() or self._options_miss(options or _NOTHING)
+        return self.code_miss() or self.options_miss(options or _NOTHING)
 
     def hold(self, options: Options) -> bool:
         return self.miss(options) is None
 
-    def _options_miss(self, options: Mapping[str, Any]) -> Miss | None:
+    def options_miss(self, options: Mapping[str, Any]) -> Miss | None:
         if self._numbers_blocks and replaces_attention_in_stage(options):
             return Miss("a patch replaces its attention", foreign=True)
         for table, names in self._absent.items():

@@ -1,4 +1,4 @@
-"""What is remembered about builds and artifacts: failures, rejections, trials and timings."""
+"""What is remembered about builds and artifacts: failures, rejections, trials, timings and rehearsals."""
 
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, fields
@@ -10,7 +10,7 @@ from ..failure import Failure
 from .cache import Cache
 
 _FAILED, _REJECTED, _TIMED = "failed", "rejected", "timed"
-_TO_ANNOUNCE, _TRIED, _ATTENTION = "announce", "tried", "attention"
+_TO_ANNOUNCE, _TRIED, _ATTENTION, _REHEARSED = "announce", "tried", "attention", "rehearsed"
 _FAILURE_NOTES = ((_FAILED, True), (_FAILED, False), (_REJECTED, True))
 """Their kinds, and whether they are this machine's alone."""
 _ANY_RECIPE = "*"
@@ -93,6 +93,12 @@ class History:
 
     def note_trial(self, entry: Entry) -> None:
         self._write(_TRIED, entry.id, {"passed": True}, local=True)
+
+    def is_rehearsed(self, entry: Entry, name: str) -> bool:
+        return self._read(_REHEARSED, f"{entry.id} {name}") is not None
+
+    def note_rehearsal(self, entry: Entry, name: str) -> None:
+        self._write(_REHEARSED, f"{entry.id} {name}", {"passed": True}, local=True)
 
     def speedup(self, entry: Entry) -> float | None:
         note = self._read(_TIMED, entry.id)

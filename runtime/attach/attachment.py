@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..blocks.block import Block
+from ..dispatch.replay import KeptSteps
 from ..options import NodeOptions
 
 
@@ -15,6 +16,7 @@ class Attachment:
         self.node = node
         self.blocks: dict[nn.Module, Block] = {}
         """Kept from run to run. They refer to the model, so they live with the object that holds it anyway."""
+        self.steps: KeptSteps = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Packs copy what is on a wire and in `model_options`, some at every step. A copy has the options alone."""

@@ -43,7 +43,7 @@ class _Sampling(Attachment):
     def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
         patcher = executor.class_obj.model_patcher
         model = patcher.get_model_object("diffusion_model")
-        runs = {model: engine().start_run("Model", self.node, model, kept_blocks=self.blocks)}
+        runs = {model: engine().start_run("Model", self.node, model, kept_blocks=self.blocks, kept_steps=self.steps)}
         configs = runs[model].dispatch.planner.configs(patcher.load_device)
         workspace = max(
             backends.backend(each.name).workspace_bytes(each.device) * bool(each.recipes) for each in configs

@@ -83,8 +83,10 @@ class Block:
         """Whether it can serve another run. Class patches and the ways in which layers multiply need a new look."""
         return self.obstacle is None and not self._adapters and self._snapshot.holds() and self.weights.resume()
 
-    def is_current(self, dtype: torch.dtype, device: torch.device) -> bool:
-        return dtype == self.weights.dtype and device == self.weights.device and self._snapshot.holds()
+    def is_current(self, dtype: torch.dtype, device: torch.device, is_unchanged: bool = False) -> bool:
+        """`is_unchanged` if no code that could change the module has run since this was last asked."""
+        is_same_call = dtype == self.weights.dtype and device == self.weights.device
+        return is_same_call and (is_unchanged or self._snapshot.holds())
 
     def cast_as(self, casts: Casts) -> None:
         self.casts = casts

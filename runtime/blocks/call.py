@@ -15,7 +15,7 @@ from ...contract import Uncompilable
 from ...contract.carry import WINDOW, find_carry
 from ...contract.values import OPTIONS_SLOT, PLAIN_TENSORS, Spec, decode, encode_call, parts_of
 from .. import host
-from .weights import tensor_guards
+from .layout import tensor_guards
 
 _OPTIONS = "transformer_options"
 _CUDA_ALIGNMENT = 16
@@ -153,7 +153,10 @@ class Call:
 
 def as_program_inputs(tensors: Sequence[torch.Tensor], weights: list[torch.Tensor]) -> list[torch.Tensor]:
     """Artifacts check nothing: a wrong stride would give a wrong result. `weights` must be contiguous."""
-    inputs = [*map(torch.Tensor.contiguous, tensors), *weights]
+    return aligned([*map(torch.Tensor.contiguous, tensors), *weights])
+
+
+def aligned(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     if inputs[0].is_cpu or not math.gcd(*map(torch.Tensor.data_ptr, inputs)) % _CUDA_ALIGNMENT:
         return inputs
     return [tensor.clone() if tensor.data_ptr() % _CUDA_ALIGNMENT else tensor for tensor in inputs]

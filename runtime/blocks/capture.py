@@ -79,7 +79,8 @@ class _Capture(TorchFunctionMode):
             return self._unpacked(weight)
         weight = weight.as_subclass(torch.Tensor)
         # A layer gives an offloaded weight's buffer back before it returns.
-        return weight if self._layer.weight.device == weight.device else weight.clone()
+        is_kept = self._layer.weight.device == weight.device or host.is_prefetched(self._layer)
+        return weight if is_kept else weight.clone()
 
     def _unpacked(self, weight: torch.Tensor) -> torch.Tensor:
         """A quantised tensor chooses its own kernel, and only a trial tells whether that is the full-precision one."""

@@ -1,6 +1,6 @@
 """A block's weights, taken anew for each call as ComfyUI's own layers would take them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from operator import attrgetter, getitem
 from typing import Any
@@ -13,18 +13,12 @@ from ...contract.messages import STORED
 from ...contract.values import PLAIN_TENSORS
 from .. import host
 from .capture import capture_weights, computes_as_plain
-
-Layout = tuple[torch.Size, torch.dtype]
+from .fetcher import Fetcher, Layers
+from .layout import Layout, layout_of, tensor_guards
+from .on_pages import OnPages
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _weight_patches, _bias_patches = attrgetter("weight_function"), attrgetter("bias_function")
-_layout_of = attrgetter("shape", "dtype")
-
-
-def tensor_guards(tensors: Sequence[torch.Tensor]) -> Any:
-    """Its `check` compares the types, devices, sizes and strides of many tensors in one call. It keeps none alive."""
-    guards: Any = torch._C._dynamo.guards
-    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
 class Weights:
@@ -47,6 +41,12 @@ class Weights:
         self._guards: Any = None
         self._patched = self._is_direct = False
         self._paged: list[nn.Module] = []
+        self._fetched: Layers = ()
+        """The paged layers whose weights the artifact takes."""
+        self._is_offloaded = False
+        """Whether a layer that is not paged has its weights on another device."""
+        self._on_pages: OnPages | None = None
+        self._spent: tuple[Fetcher, Layers] | None = None
 
     def add(self, module: nn.Module, table: dict[str, Any], name: str) -> None:
         if name in ("weight", "bias") and hasattr(module, "weight_function"):
@@ -60,7 +60,7 @@ class Weights:
         with host.sparing_streamed_weights([layer]), host.without_patches(layer):
             weights = capture_weights(layer, kind, self.dtype, self.device, examines=True)
         position = len(self._names) + sum(len(layouts) for *_, layouts in self._captured)
-        self._captured.append((position, layer, kind, list(map(_layout_of, weights))))
+        self._captured.append((position, layer, kind, list(map(layout_of, weights))))
 
     def cast_as(self, casts: Mapping[nn.Module, list[str] | None]) -> None:
         """Follow what a trace found about the layers that do not ask for their weights in the inputs' dtype."""
@@ -79,37 +79,71 @@ class Weights:
             self._work_out_layout(stored, patched)
         return self._layout
 
-    def take(self, after_use: list[Callable[[], None]]) -> list[torch.Tensor]:
+    def take(self, after_use: list[Callable[[], None]], fetcher: Fetcher | None = None) -> list[torch.Tensor]:
         """Contiguous tensors of the last layout. The caller runs `after_use` when done with them, even on an error.
 
-        Call it within `looking`.
+        Without a `fetcher`, call it within `looking`. With one, follow it with `end_call`.
         """
-        tensors = self._stored()
+        if self._is_direct and not self._paged:
+            return self._stored()
+        if fetcher is None:
+            return self._take_each(after_use)
+        self._refill()
+        if spent := tuple(filter(host.is_patched_in_buffer, self._paged)):
+            self._spent = fetcher, spent
         if self._is_direct:
+            return self._stored()
+        if self._on_pages is not None and (tensors := self._on_pages.take(after_use)) is not None:
             return tensors
-        device = self.device
-        for layer, places in self._borrowed().items():
-            borrowed, give_back = host.borrow_weights(layer, *self._dtypes(layer), device)
-            if give_back is not None:
-                after_use.append(give_back)
-            for name, position in places.items():
-                tensors[position] = borrowed[name == "bias"]
-        for position, layer, kind, _ in self._captured:
-            tensors[position:position] = capture_weights(layer, kind, self._captured_dtype(layer), device)
-        if tuple(map(_layout_of, tensors)) != self._layout:
-            raise Uncompilable("a patch changes the shape or type of a weight")
-        return [_plain_on(device, tensor) for tensor in tensors]
+        if self._fetched and (fetch := fetcher.claim(self._fetched, self.device)) is not None:
+            after_use.append(fetch.release)
+        if not self._is_offloaded:
+            return self._take_each(after_use)
+        stream = host.CopyStream(self.device)
+        after_use.append(stream.release)
+        return self._take_each(after_use, stream)
+
+    def end_call(self, *, runs_in_eager: bool) -> None:
+        """The buffers that ComfyUI had prefetched have their patches now, and eager would apply them again."""
+        if runs_in_eager:
+            self._refill()
+        self._spent = None
 
     def page_in(self) -> None:
         """Dynamic VRAM hands out a LoRA's exact result once, and from then on its copy rounded to the stored type."""
         with self.looking():
             for layer in filter(host.is_paged, self._borrowed()):
-                if (give_back := host.borrow_weights(layer, *self._dtypes(layer), self.device)[1]) is not None:
+                _, give_back = host.borrow_weights(layer, *self._dtypes(layer), self.device, is_on_own_stream=False)
+                if give_back is not None:
                     give_back()
 
     def looking(self) -> AbstractContextManager[None]:
-        """Goes around each use of the weights but the block's own eager call, so that a patch is applied only once."""
+        """Goes around a use of the weights that another will follow, so that a patch is applied only once."""
+        self._refill()
         return host.sparing_streamed_weights(self._paged) if self._paged else nullcontext()
+
+    def _refill(self) -> None:
+        if self._spent is not None:
+            (fetcher, layers), self._spent = self._spent, None
+            fetcher.refill(layers, self.device)
+
+    def _take_each(
+        self, after_use: list[Callable[[], None]], stream: host.CopyStream | None = None
+    ) -> list[torch.Tensor]:
+        tensors, device = self._stored(), self.device
+        with stream.in_comfyuis_place() if stream else nullcontext():
+            for layer, places in self._borrowed().items():
+                dtypes = self._dtypes(layer)
+                borrowed, give_back = host.borrow_weights(layer, *dtypes, device, is_on_own_stream=bool(stream))
+                if give_back is not None:
+                    after_use.append(give_back)
+                for name, position in places.items():
+                    tensors[position] = borrowed[name == "bias"]
+        for position, layer, kind, _ in self._captured:
+            tensors[position:position] = capture_weights(layer, kind, self._captured_dtype(layer), device)
+        if tuple(map(layout_of, tensors)) != self._layout:
+            raise Uncompilable("a patch changes the shape or type of a weight")
+        return [_plain_on(device, tensor) for tensor in tensors]
 
     def _borrowed(self) -> dict[nn.Module, dict[str, int]]:
         """The layers whose weights come through ComfyUI's cast in the last layout."""
@@ -143,7 +177,7 @@ class Weights:
             or any(tensor.device != self.device for tensor in stored)
             or (any(tensor.dtype in _FP8 for tensor in stored) and not host.compiles_fp8(self.device))
         )
-        layout: list[Layout] = list(map(_layout_of, stored))
+        layout: list[Layout] = list(map(layout_of, stored))
         for layer, places in self._borrowed().items():
             for name, position in places.items():
                 layout[position] = stored[position].shape, self._dtypes(layer)[name == "bias"]
@@ -155,6 +189,24 @@ class Weights:
         are_ready = all(type(tensor) in PLAIN_TENSORS and tensor.is_contiguous() for tensor in stored)
         self._is_direct = are_ready and not (self.layers_cast or self._captured)
         self._guards = tensor_guards(stored)
+        self._sort_by_whereabouts(stored)
+
+    def _sort_by_whereabouts(self, stored: list[torch.Tensor]) -> None:
+        borrowed, device = self._borrowed(), self.device
+        away = [
+            layer for layer, places in borrowed.items() if any(stored[at].device != device for at in places.values())
+        ]
+        paged = list(filter(host.is_paged, away))
+        captured = [layer for _, layer, *_ in self._captured if host.is_paged(layer)]
+        self._fetched = (*paged, *captured) if host.can_fetch(device) else ()
+        self._is_offloaded = len(away) > len(paged)
+        self._on_pages = None
+        if paged and not (self._patched or self._captured or self._is_offloaded):
+            places = list(zip(self._tables, self._names, strict=True))
+            for layer in paged:
+                for name, position in borrowed[layer].items():
+                    places[position] = host.paged_place(layer, name)
+            self._on_pages = OnPages(paged, places, self._layout, device)
 
 
 def _only_carries_notes(tensor: torch.Tensor) -> bool:

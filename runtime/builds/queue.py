@@ -157,8 +157,8 @@ class BuildQueue:
             for request in self.take_turn():
                 log.info("Kiln: %s takes its turn on the device before this sampler run.", request.job.region)
                 self._give_turn(request, may_unload=may_unload)
-                if request.to_try and request.sequel:
-                    self._give_turn(request.sequel, may_unload=may_unload)
+                while request.to_run and request.sequel:
+                    self._give_turn(request := request.sequel, may_unload=may_unload)
         while (running := self.running) and running.uses_device_memory and not running.is_waited:
             self._server.check_interrupt()
             time.sleep(POLL_S)

@@ -1,9 +1,9 @@
-"""What a region call needs from the worker: a build, or the trial or timing of an artifact."""
+"""What a region call needs from the worker: a build, or the trial, timing or rehearsal of an artifact."""
 
 import enum
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -75,12 +75,16 @@ class BuildRequest:
     attempts: list[Attempt] = field(default_factory=list)
     """Those still to make, in turn. A trial or a timing has none."""
     to_try: Entry | None = None
+    is_rehearsal: bool = False
+    """Whether the trial is that of recording the artifact as a CUDA graph."""
     to_time: Entry | None = None
     is_served_by: Callable[[Entry], bool] = lambda _: False
     """Whether an entry that has appeared in the store meanwhile makes the build needless."""
     why: str = ""
     """What changed since an earlier build of this region."""
     wants_timing: bool = False
+    recorded_recipes: Collection[str] = ()
+    """Those whose artifacts the server would record as CUDA graphs."""
     position: str = ""
     node_id: str | None = None
     priority: Priority = Priority.NEEDED
@@ -93,21 +97,36 @@ class BuildRequest:
     failure: Failure | None = field(default=None, init=False)
     """The first one, which later attempts would only obscure."""
     sequel: "BuildRequest | None" = field(default=None, init=False)
-    """The trial or timing that it asked for when it ended."""
+    """The trial, timing or rehearsal that it asked for when it ended."""
     ended: threading.Event = field(default_factory=threading.Event, init=False)
 
     def __post_init__(self) -> None:
         self.job = self.next_job()
 
     def next_job(self) -> Job:
-        recipe = self.attempts[0].recipe.name if self.attempts else "trial" if self.to_try else "timing"
-        return Job(self.backend, self.call["region"], recipe)
+        run = "rehearsal" if self.is_rehearsal else "trial" if self.to_try else "timing"
+        return Job(self.backend, self.call["region"], self.attempts[0].recipe.name if self.attempts else run)
 
     def after(self, entry: Entry) -> "BuildRequest | None":
-        """What is still to do for the artifact that this request has built or tried."""
+        """What is still to do for the artifact that this request has built, tried or timed."""
         if self.attempts and self.attempts[0].is_without_card:
             return None if self.attempts[0].task["target"] else self.trial_of(entry)
-        return self.timing_of(entry) if self.wants_timing else None
+        if self.wants_timing:
+            return self.timing_of(entry)
+        return self.rehearsal_of(entry) if self.would_record(entry) and not self.is_rehearsal else None
+
+    def would_record(self, entry: Entry) -> bool:
+        return entry.meta.get("recipe") in self.recorded_recipes and not entry.meta.get("calls_back")
+
+    def rehearsal_of(self, entry: Entry) -> "BuildRequest":
+        return replace(
+            self.trial_of(entry), name=f"rehearsal of {entry.id}", is_rehearsal=True, to_time=None, wants_timing=False
+        )
+
+    @property
+    def rehearsal_name(self) -> str:
+        """In the history. What one allocator survives, another may not."""
+        return f"rehearsal under {self.setup.get('allocator')}"
 
     def trial_of(self, entry: Entry) -> "BuildRequest":
         return replace(self, name=f"trial of {entry.id}", attempts=[], to_try=entry, priority=Priority.NEEDED)
@@ -178,6 +197,6 @@ class JobResult:
     kind: Kind
     failure: Failure | None = None
     built: Entry | None = None
-    """Or tried."""
+    """Or tried, or timed."""
     falls_back: bool = False
     """Whether the same attempt is now made on the card, so that this failure is not the request's."""

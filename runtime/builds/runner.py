@@ -28,6 +28,7 @@ _PROGRESS_EVERY_S = 0.5
 _SAME_ON_CARD = ("timeout", "stalled", "memory", "disk")
 """The failures of a build without the card that one on the card would only repeat."""
 _ON_CARD_ADVICE = "Kiln builds it on the card instead."
+_NO_GRAPH_ADVICE = "Starting ComfyUI with --disable-cuda-malloc may help."
 _Kind = JobResult.Kind
 
 log = logging.getLogger("kiln")
@@ -67,7 +68,7 @@ class JobRunner:
 
     def run(self, request: BuildRequest, must_stop: Callable[[], bool]) -> JobResult:
         if request.to_try is not None:
-            return self._try(request, request.to_try, must_stop)
+            return (self._rehearse if request.is_rehearsal else self._try)(request, request.to_try, must_stop)
         if request.to_time is not None:
             return self._time(request, must_stop)
         if outage := self._breaker.of(request.backend, request.circumstances):
@@ -86,7 +87,8 @@ class JobRunner:
         if request.to_time is not None:
             self._history.note_failure(request.to_time.key, "timing", failure, request.circumstances)
         if request.to_try is not None:
-            self._history.note_failure(request.to_try.key, WITHOUT_CARD, failure, request.circumstances)
+            name = request.rehearsal_name if request.is_rehearsal else WITHOUT_CARD
+            self._history.note_failure(request.to_try.key, name, failure, request.circumstances)
         request.attempts = []
         return JobResult(_Kind.FAILED, failure)
 
@@ -135,6 +137,29 @@ class JobRunner:
         self._note_need_of_card(entry.key, failure, request)
         return JobResult(_Kind.FAILED, failure)
 
+    def _rehearse(self, request: BuildRequest, entry: Entry, must_stop: Callable[[], bool]) -> JobResult:
+        if self._history.is_rehearsed(entry, request.rehearsal_name) or not entry.path.exists():
+            return JobResult(_Kind.DONE)
+        task: messages.RehearsalTask = {
+            "request": request.call,
+            "backend": request.backend,
+            "handle": entry.meta["handle"],
+            "rehearsed_shapes": plan["shapes"]
+            if (plan := request.trial_plan)
+            else [s for s, _ in request.call["inputs"]],
+        }
+        answer = self._in_worker(request, task, request.circumstances.timeout_s, must_stop)
+        if answer.kind == "cancelled":
+            return JobResult(_Kind.INTERRUPTED)
+        if answer.kind is None:
+            self._history.note_rehearsal(entry, request.rehearsal_name)
+            return JobResult(_Kind.DONE)
+        self._stop(False)
+        failure = Failure(answer.kind, request.backend, request.job.region, "rehearsal", answer.cause, _NO_GRAPH_ADVICE)
+        self._history.note_failure(entry.key, request.rehearsal_name, failure, request.circumstances)
+        self._failures.warn(failure)
+        return JobResult(_Kind.FAILED, failure)
+
     def _note_need_of_card(self, key: Key, failure: Failure, request: BuildRequest) -> None:
         log.info("Kiln: %s is built on the card, as it failed without it: %s", failure.region, failure.cause)
         self._history.note_failure(key, WITHOUT_CARD, failure, request.circumstances)
@@ -155,7 +180,7 @@ class JobRunner:
             return JobResult(_Kind.INTERRUPTED)
         if answer.kind is None:
             self._history.note_speedup(entry, answer.record["eager_s"] / answer.record["compiled_s"])
-            return JobResult(_Kind.DONE)
+            return JobResult(_Kind.DONE, built=entry)
         failure = Failure(answer.kind, request.backend, request.job.region, answer.stage, answer.cause)
         self._history.note_failure(entry.key, "timing", failure, request.circumstances)
         self._failures.warn(failure)
@@ -164,7 +189,7 @@ class JobRunner:
     def _in_worker(
         self,
         request: BuildRequest,
-        task: messages.BuildTask | messages.TrialTask | messages.TimingTask,
+        task: messages.BuildTask | messages.TrialTask | messages.TimingTask | messages.RehearsalTask,
         deadline_s: float,
         must_stop: Callable[[], bool],
     ) -> Answer:

@@ -17,11 +17,12 @@ from ..artifacts.artifact import Artifact, Verification
 from ..artifacts.guards import Options
 from ..blocks.block import Block
 from ..blocks.call import Call
+from ..blocks.fetcher import Fetcher
 from ..blocks.swap import Forward
 from ..builds.failure_log import FailureLog
 from ..failure import Failure, first_line
 from ..planning.plan import Compiled, Descend, Eager
-from .cuda_graphs import CudaGraphs
+from .cuda_graphs import CudaGraphs, is_host_bound
 from .execution import execute, run_reference, without_override
 from .step import Step
 from .tally import Tallies, Tally
@@ -47,8 +48,10 @@ class PlannedCall:
 
 
 class CompiledCalls:
-    def __init__(self, tallies: Tallies, failures: FailureLog, graphs: CudaGraphs | None) -> None:
-        self._tallies, self._failures, self._graphs = tallies, failures, graphs
+    def __init__(
+        self, tallies: Tallies, failures: FailureLog, graphs: CudaGraphs | None, fetcher: Fetcher | None
+    ) -> None:
+        self._tallies, self._failures, self._graphs, self._fetcher = tallies, failures, graphs, fetcher
         self.checks_results = True
         """Off once eager has been seen to give NaN too."""
         self._compared: Counter[Artifact] = Counter()
@@ -56,10 +59,22 @@ class CompiledCalls:
 
     def run(self, planned: PlannedCall) -> Any:
         """What the block returns, or EAGER. The tally's plan then tells why, and whether later calls follow."""
+        result = None
+        try:
+            result = self._run(planned)
+        finally:
+            planned.block.weights.end_call(runs_in_eager=result is EAGER)
+        return result
+
+    def end_step(self) -> None:
+        if self._fetcher is not None:
+            self._fetcher.end_step()
+
+    def _run(self, planned: PlannedCall) -> Any:
         host.check_interrupt()
         step, tally = planned.step, planned.tally
         if step.surroundings is None:
-            step.surroundings = self._look_around()
+            step.surroundings = self.look_around()
         try:
             if tally.verification is not None and planned.plan.only_launches and not step.is_audit:
                 outputs = self._outputs(planned)
@@ -89,7 +104,7 @@ class CompiledCalls:
         for tally in self._tallies.using(plan.artifact):
             tally.change_to(Eager.after(failure))
 
-    def _look_around(self) -> host.Surroundings:
+    def look_around(self) -> host.Surroundings:
         """A pack may put a new function in the same place for each step. Within a run that counts as the same."""
         found = host.surroundings()
         if self._surroundings is None or found.keys() != self._surroundings.keys():
@@ -197,10 +212,15 @@ class CompiledCalls:
 
     def _execute(self, planned: PlannedCall, options: Options) -> Outputs | None:
         plan = planned.plan
-        graphs = self._graphs if plan.only_launches and not planned.step.is_audit else None
+        launcher = planned.step.launcher
+        if launcher is self._graphs and not (plan.is_recordable and _is_worth_a_graph(planned)):
+            launcher = None
         planned.step.launched.append(plan)
         try:
-            return execute(plan.artifact, planned.call, planned.block, options, graphs)
+            outputs = execute(plan.artifact, planned.call, planned.block, options, launcher, self._fetcher)
+            if self._fetcher is not None:
+                self._fetcher.look_ahead()
+            return outputs
         except (Uncompilable, host.Interrupt):
             raise
         except Exception as error:
@@ -229,6 +249,10 @@ class CompiledCalls:
         backends.backend(artifact.backend).release_memory()
         if self._graphs is not None:
             self._graphs.clear()
+
+
+def _is_worth_a_graph(planned: PlannedCall) -> bool:
+    return planned.tally.verification is not None and is_host_bound(planned.tally.flops, planned.call.device)
 
 
 def _elements(layout: Any) -> int:

@@ -1,6 +1,7 @@
 """Runs an artifact for one call, or the block itself as the reference for it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +19,12 @@ from ..artifacts.artifact import Artifact
 from ..artifacts.guards import Options
 from ..blocks.block import Block
 from ..blocks.call import Call, as_program_inputs
+from ..blocks.fetcher import Fetcher
 from ..blocks.swap import Forward
-from .cuda_graphs import CudaGraphs
 from .flops import FlopCounter
+from .step import Launcher
+
+_AS_THEY_ARE = nullcontext()
 
 
 def execute(
@@ -28,7 +32,8 @@ def execute(
     call: Call,
     block: Block,
     options: Options,
-    graphs: CudaGraphs | None,
+    launcher: Launcher | None,
+    fetcher: Fetcher | None,
 ) -> Sequence[torch.Tensor]:
     """The artifact's flat outputs. The call's own tensors are left as they are."""
     assert artifact.program is not None
@@ -36,11 +41,11 @@ def execute(
     after_use: list[Callable[[], None]] = []
     tokens = CALL_OPTIONS.set(options), CALL_LAYERS.set(weights.opaque_layers), CALL_BLOCK.set(block.live)
     try:
-        with weights.looking():
-            inputs = as_program_inputs(call.tensors, weights.take(after_use))
-            if graphs is None:
+        with weights.looking() if fetcher is None else _AS_THEY_ARE:
+            inputs = as_program_inputs(call.tensors, weights.take(after_use, fetcher))
+            if launcher is None:
                 return artifact.program(inputs)
-            return graphs.run(artifact.program, call.layout, inputs, len(call.tensors))
+            return launcher.run(artifact.program, call.layout, inputs, len(call.tensors))
     finally:
         CALL_OPTIONS.reset(tokens[0])
         CALL_LAYERS.reset(tokens[1])

@@ -80,7 +80,7 @@ class RunOutcome:
     rows: list[Row]
     node_settings: dict[str, tuple[Any, str]]
     graph_note: str
-    """How many calls ran as CUDA graphs, or why none did, if they were asked for."""
+    """How much was replayed, or what stands in the way of CUDA graphs."""
     flop_share: float | None
     """Of whole steps, whether or not Kiln knows the code that they run. Counted only for a prompt with a report."""
 

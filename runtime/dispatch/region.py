@@ -19,7 +19,7 @@ from ..builds.failure_log import FailureLog
 from ..builds.queue import BuildQueue
 from ..failure import BUG_ADVICE, Failure, KilnError, first_line
 from ..options import NodeOptions
-from ..planning.plan import Compiled, Descend, Eager, Wait
+from ..planning.plan import Compiled, Descend, Eager, Settled, Wait
 from ..planning.planner import Planner
 from .compiled_calls import EAGER, CompiledCalls, PlannedCall
 from .step import Step
@@ -64,6 +64,7 @@ class Region:
         self._tallies: dict[Hashable, list[Tally]] = {}
         self._weights: object = None
         self._form: Form | None = None
+        self._seen_in: Step | None = None
         self._is_outermost = within is None
         is_part = within is not None and not within._encloses_block
         # A part's own parts are swapped along with it.
@@ -78,6 +79,8 @@ class Region:
         step.outermost_calls += self._is_outermost
         if step.is_in_eager_call or (self._pays_on_cpu_only and args and not getattr(args[0], "is_cpu", True)):
             return forward(*args, **kwargs)
+        if self.module._forward_pre_hooks or self.module._forward_hooks:
+            step.is_repeatable = False
         counted = step.flops.total if step.flops else 0
         tally, result = self._try_compiled(forward, args, kwargs)
         if step.flops:
@@ -149,8 +152,9 @@ class Region:
     def _current_block(self, call: Call, forward: Forward) -> Block:
         if self._encloses_block and (call.opaque_attention or patches_attention(call.options)):
             raise Uncompilable(_GIVES_WAY)
-        block = self._block
-        if block is None or block.forward != forward or not block.is_current(call.dtype, call.device):
+        block, step = self._block, self._dispatch.step
+        is_unchanged, self._seen_in = step.is_repeatable and self._seen_in is step, step
+        if block is None or block.forward != forward or not block.is_current(call.dtype, call.device, is_unchanged):
             with host.outside_allocation_record():
                 block = self._block = Block(self.module, call.dtype, call.device, forward)
             self._weights = None
@@ -174,7 +178,7 @@ class Region:
             self._weights, self._tallies = weights, dispatch.tallies.of_block(block.digest, weights)
         tallies = self._tallies.setdefault((call.form, call.opaque_attention), [])
         for tally in tallies:
-            if tally.plan.applies(call.options):
+            if _applies(tally.plan, call, dispatch.step):
                 return tally
         with host.outside_allocation_record():
             planner = dispatch.planner.for_call(self._class, self._position, block, call)
@@ -182,3 +186,13 @@ class Region:
                 dispatch.queue.wait(plan.request)
         tallies.append(Tally(self._class.__name__, call.form.sizes, plan))
         return tallies[-1]
+
+
+def _applies(plan: Settled, call: Call, step: Step) -> bool:
+    if not (isinstance(plan, Compiled) and step.is_repeatable):
+        return plan.applies(call.options)
+    if (guards := plan.artifact.guards) not in step.sound_code:
+        if guards.code_miss():
+            return False
+        step.sound_code.add(guards)
+    return guards.options_miss(call.options or {}) is None

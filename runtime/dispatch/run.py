@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -24,6 +25,7 @@ from .cuda_graphs import CudaGraphs
 from .flop_share import FlopShare
 from .outcome import Journal, RunOutcome, rows_of
 from .region import Dispatch, Region
+from .replay import Replay
 from .step import Step
 from .step_timer import StepTimer
 
@@ -54,9 +56,10 @@ class Run:
         timer: StepTimer,
         journal: Journal,
         graphs: CudaGraphs | None,
+        replay: Replay | None,
     ) -> None:
         self._heading, self.dispatch, self._recorder = heading, dispatch, recorder
-        self._timer, self._journal, self._graphs = timer, journal, graphs
+        self._timer, self._journal, self._graphs, self._replay = timer, journal, graphs, replay
         self._prompt_id = host.prompt_id()
         self._share = FlopShare()
         self._tree: ModelTree | None = None
@@ -91,9 +94,11 @@ class Run:
         is_probe = is_timed and timer.take_probe(workload, epoch)
         is_repeatable = is_repeatable and not (dispatch.has_met_foreign_code or foreign_code.is_on_modules([model]))
         counter = None if is_probe or tree.has_compiled_parts else self._share.counter_for(workload)
-        step = Step(is_repeatable, is_in_eager_call=is_probe, flops=counter)
+        step = Step(is_repeatable, is_in_eager_call=is_probe, flops=counter, launcher=self._graphs)
         started = time.perf_counter()
-        result = self._pass(step, function)
+        is_plain = is_repeatable and not is_probe and counter is None and not tree.has_compiled_parts
+        with swapped([(model, partial(self._replay.run, model))] if self._replay and is_plain else []):
+            result = self._pass(step, function)
         # The check also waits for the device, which makes the time the step's own.
         is_finite = self._checked(step, result) if step.has_unchecked_calls or is_timed else True
         seconds = time.perf_counter() - started
@@ -143,6 +148,7 @@ class Run:
             raise
         finally:
             self.is_in_step = False
+            dispatch.compiled.end_step()
 
     def _checked(self, step: Step, result: Any) -> bool:
         try:
@@ -154,6 +160,8 @@ class Run:
     def _redo(self, failed: Step, function: Callable[[], Result], workload: Hashable) -> Result:
         compiled = self.dispatch.compiled
         audit = Step(is_audit=True)
+        if self._replay is not None:
+            self._replay.forget()
         suspects = list(dict.fromkeys(failed.compiled))
         result = self._pass(audit, function)
         self._count(audit, workload)
@@ -193,12 +201,21 @@ class Run:
             self._prompt_id,
             rows_of(tallies, falls_back=dispatch.node.on_failure != "error"),
             heading.node_settings,
-            heading.why_no_graphs if self._graphs is None else self._graphs.end_run(),
+            self._note_on_graphs(),
             self._share.value(),
         )
         self._journal.add(outcome)
         host.show_on_node(dispatch.node.node_id, outcome.summary())
         self._regions, self._tree = [], None
+        if self._graphs is not None:
+            self._graphs.end_run()
+
+    def _note_on_graphs(self) -> str:
+        graphs, steps = self._graphs, self._replay.steps if self._replay else 0
+        notes = [f"{steps} step{'s' * (steps > 1)} replayed whole"] if steps else []
+        if graphs is not None and (graphs.failure or graphs.replays):
+            notes.append(graphs.failure or f"{graphs.replays} CUDA graph launch{'es' * (graphs.replays > 1)}")
+        return ", ".join(filter(None, [*notes, self._heading.why_no_graphs]))
 
 
 def _blame_launched(step: Step, error: Exception) -> None:

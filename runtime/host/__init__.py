@@ -8,13 +8,12 @@ from .device import (
     empty_device_cache,
     free_device_bytes,
     has_cuda,
-    is_capturing,
     is_device_fault,
     is_out_of_memory,
     make_room,
-    obstacle_to_cuda_graphs,
     reserving_memory,
 )
+from .graphs import is_capturing, obstacle_to_cuda_graphs, when_memory_is_short
 from .layers import (
     borrow_weights,
     is_loader_attribute,
@@ -22,6 +21,16 @@ from .layers import (
     plain_layer_class,
     sparing_streamed_weights,
     without_patches,
+)
+from .paging import (
+    Fetch,
+    Residence,
+    can_fetch,
+    forget_streamed,
+    is_on_pages,
+    is_patched_in_buffer,
+    is_prefetched,
+    paged_place,
 )
 from .server import (
     Interrupt,
@@ -33,12 +42,16 @@ from .server import (
     running_prompt,
     show_on_node,
 )
+from .streams import CopyStream
 from .surroundings import Surroundings, surroundings
 from .versions import comfyui_folder, not_understood, version, worker_setup
 
 __all__ = [
     "OVERRIDE",
+    "CopyStream",
+    "Fetch",
     "Interrupt",
+    "Residence",
     "Surroundings",
     "as_addition",
     "ask_to_unload_models",
@@ -46,11 +59,13 @@ __all__ = [
     "attention_is_special",
     "borrow_weights",
     "bypass_hooks",
+    "can_fetch",
     "check_interrupt",
     "comfyui_folder",
     "compiles_fp8",
     "empty_device_cache",
     "follow_allocation_record",
+    "forget_streamed",
     "free_device_bytes",
     "functions_behind_attention",
     "has_cuda",
@@ -58,13 +73,17 @@ __all__ = [
     "is_device_fault",
     "is_idle",
     "is_loader_attribute",
+    "is_on_pages",
     "is_out_of_memory",
     "is_paged",
+    "is_patched_in_buffer",
+    "is_prefetched",
     "make_room",
     "not_understood",
     "obstacle_to_cuda_graphs",
     "only_add_to_result",
     "outside_allocation_record",
+    "paged_place",
     "plain_layer_class",
     "prompt_id",
     "reserving_memory",
@@ -74,6 +93,7 @@ __all__ = [
     "sparing_streamed_weights",
     "surroundings",
     "version",
+    "when_memory_is_short",
     "without_patches",
     "worker_setup",
 ]

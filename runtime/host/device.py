@@ -4,7 +4,6 @@ import contextlib
 import re
 from collections.abc import Iterator
 
-import comfy.ldm.modules.attention as comfy_attention
 import comfy.model_management
 import torch
 
@@ -18,28 +17,19 @@ def has_cuda() -> bool:
     return bool(comfy.model_management.get_torch_device().type == "cuda")
 
 
-def obstacle_to_cuda_graphs() -> str:
-    """What this server would have to be started with, if anything."""
-    # Under cudaMallocAsync a recording that fails aborts the process.
-    if torch.cuda.get_allocator_backend() != "native":
-        return "CUDA graphs need --disable-cuda-malloc"
-    # ComfyUI's other kernels look at free memory, or have never been recorded.
-    if comfy_attention.optimized_attention is not comfy_attention.attention_pytorch:
-        return "CUDA graphs need --use-pytorch-cross-attention"
-    return ""
-
-
-def is_capturing(device: torch.device) -> bool:
-    """Whether ComfyUI is recording a CUDA graph of its own, which would keep addresses that are not Kiln's to give."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 def compiles_fp8(device: torch.device) -> bool:
     return device.type == "cpu" or bool(comfy.model_management.supports_fp8_compute(device))
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    words = ("out of memory", "can't allocate memory", "cannot allocate memory", "bad_alloc", "resource_exhausted")
+    words = (
+        "out of memory",
+        "can't allocate memory",
+        "cannot allocate memory",
+        "bad_alloc",
+        "resource_exhausted",
+        "vram grow failed",
+    )
     return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(w in str(error).lower() for w in words)
 
 

@@ -2,10 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import comfy.ops
 import torch
+
+from .paging import is_patched_in_buffer
 
 LOADER_ATTRIBUTES = frozenset(
     {
@@ -24,7 +25,6 @@ LOADER_ATTRIBUTES = frozenset(
 """What ComfyUI notes on a layer about where its weights are and how they are patched."""
 _LOADER_PREFIXES = ("_v_", "_pin", "_comfy_graph")
 _LOADER_SUFFIXES = ("_lowvram_function", "_comfy_model_dtype")
-_PATCHES = ("weight_function", "bias_function", "weight_lowvram_function", "bias_lowvram_function")
 
 
 def is_loader_attribute(name: str) -> bool:
@@ -60,7 +60,7 @@ def sparing_streamed_weights(layers: Iterable[torch.nn.Module]) -> Iterator[None
     A prefetched layer that does not fit on the card keeps one buffer until its block ends, and ComfyUI patches that
     buffer in place at each request. So the request is given a copy.
     """
-    spared = [(own, own["_prefetch"]) for own in map(vars, layers) if "_prefetch" in own and _is_patched_anew(own)]
+    spared = [(own, own["_prefetch"]) for own in map(vars, filter(is_patched_in_buffer, layers))]
     try:
         for own, record in spared:
             own["_prefetch"] = {key: each.clone() if torch.is_tensor(each) else each for key, each in record.items()}
@@ -70,12 +70,8 @@ def sparing_streamed_weights(layers: Iterable[torch.nn.Module]) -> Iterator[None
             own["_prefetch"] = record
 
 
-def _is_patched_anew(own: dict[str, Any]) -> bool:
-    return own["_prefetch"]["signature"] is None and any(map(own.get, _PATCHES))
-
-
 def borrow_weights(
-    layer: torch.nn.Module, dtype: torch.dtype, bias_dtype: torch.dtype, device: torch.device
+    layer: torch.nn.Module, dtype: torch.dtype, bias_dtype: torch.dtype, device: torch.device, *, is_on_own_stream: bool
 ) -> tuple[list[torch.Tensor | None], Callable[[], None] | None]:
     """Weight and bias as the layer itself would take them, and what to call once they have been used."""
     weight, bias, ticket = comfy.ops.cast_bias_weight(
@@ -86,7 +82,7 @@ def borrow_weights(
         comfy.ops.uncast_bias_weight(layer, weight, bias, ticket)
 
     stream = ticket[0] if isinstance(ticket, tuple) else ticket
-    if stream is None:
+    if stream is None or (is_on_own_stream and not is_paged(layer)):
         # Paged weights stay pinned until they are given back.
         return [weight, bias], give_back
     # The next layer's weights may arrive in the same buffer.

@@ -193,10 +193,22 @@ class Candidate:
     def timing_request(self, artifact: Artifact) -> BuildRequest:
         return self._request("", []).timing_of(artifact.entry)
 
+    def rehearsal(self, artifact: Artifact) -> BuildRequest | bool:
+        """Whether it may be recorded as a CUDA graph, or the request that will tell."""
+        request = self._request("", []).rehearsal_of(entry := artifact.entry)
+        if not request.would_record(entry):
+            return False
+        if self._records.history.is_rehearsed(entry, request.rehearsal_name):
+            return True
+        return False if self._remembered(entry.key, request.rehearsal_name) else request
+
     def _request(self, name: str, attempts: list[Attempt]) -> BuildRequest:
         config = self.config
         setup = host.worker_setup(config.device)
-        return BuildRequest(name, self._call, config.name, setup, config.circumstances, attempts)
+        recorded = [recipe.name for recipe in config.recipes if recipe.replayable and config.records_graphs]
+        return BuildRequest(
+            name, self._call, config.name, setup, config.circumstances, attempts, recorded_recipes=recorded
+        )
 
     def recipe_of(self, entry: Entry) -> Recipe:
         """An artifact from another machine's cache may come from a recipe that cannot be built here."""

@@ -46,29 +46,37 @@ def test_background_builds_wait_for_the_sampler_and_auto_times_them(tmp_path):
     assert second.compiles == 0
 
 
-@pytest.mark.parametrize("flags", [[], ["--highvram"]], ids=["paged", "resident"])
-def test_high_effort_replays_cuda_graphs_that_follow_the_weights(tmp_path, flags):
+@pytest.mark.parametrize(
+    "flags", [[], ["--highvram"], ["--disable-cuda-malloc"]], ids=["paged", "resident", "native allocator"]
+)
+def test_whole_steps_replay_as_cuda_graphs_that_follow_the_weights(tmp_path, flags):
     model = "sd15"
 
-    def render(effort="high", **settings):
-        twins = render_twins(server, model, steps=5, options={"effort": effort}, **settings)
-        assert bool(re.search(r"\([1-9]\d* as CUDA graphs", twins.report)) == (effort == "high"), twins.report
+    def render(**settings):
+        twins = render_twins(server, model, steps=8, **settings)
+        assert re.search(r"replayed whole, \d+ CUDA graph launch", twins.report), twins.report
         return assert_close_and_compiled(twins, model)
 
-    with ComfyServer(tmp_path, flags=["--disable-cuda-malloc", *flags]) as server:
+    with ComfyServer(tmp_path, flags=flags) as server:
         bare = render()
         for change in ({"before": [lora(model, 3.0)]}, {"checkpoint_seed": 1}):
             assert relative_error(render(**change).eager_latent, bare.eager_latent) > 3 * TOLERANCES[model]
         assert np.array_equal(render().latent, bare.latent)
         server.post("/free", {"unload_models": True, "free_memory": True})
         assert np.array_equal(render().latent, bare.latent)
-        assert render("normal").compiles > 0
 
 
-def test_high_effort_says_what_cuda_graphs_need(tmp_path):
-    with ComfyServer(tmp_path, flags=["--cuda-malloc"]) as server:
-        twins = render_twins(server, "wan", steps=5, options={"effort": "high"})
-    assert "CUDA graphs need --disable-cuda-malloc" in assert_close_and_compiled(twins, "wan").report
+def test_blocks_replay_as_cuda_graphs_where_other_code_acts_between_them(tmp_path):
+    free_u = "FreeU_V2", {"b1": 1.3, "b2": 1.4, "s1": 0.9, "s2": 0.2}
+    with ComfyServer(tmp_path) as server:
+        twins = render_twins(server, "sd15-two-levels", steps=6, after=[free_u])
+    assert re.search(r"\(\d+ CUDA graph launches", assert_close_and_compiled(twins, "sd15").report), twins.report
+
+
+def test_one_setting_turns_graphs_off(tmp_path):
+    with ComfyServer(tmp_path, env={"KILN_GRAPHS": "false"}) as server:
+        twins = render_twins(server, "wan", steps=8)
+    assert "CUDA graph" not in assert_close_and_compiled(twins, "wan").report
 
 
 @pytest.mark.parametrize("weights", [plain_fp8, fast_fp8, scaled_fp8, fp8_tensors, int8_tensors, gguf_style])

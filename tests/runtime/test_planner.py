@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from comfyui_kiln import backends
+from comfyui_kiln.runtime import host
 from comfyui_kiln.runtime.artifacts.cache import Cache
 from comfyui_kiln.runtime.artifacts.history import History
 from comfyui_kiln.runtime.artifacts.library import Library
@@ -34,7 +35,7 @@ WAIT = {"mode": "wait"}
 
 def fake_backend(name):
     return types.SimpleNamespace(
-        recipes=lambda *_: [backends.Recipe("only", calls_back=name == "inductor")],
+        recipes=lambda *_: [backends.Recipe("only", calls_back=name == "inductor", replayable=True)],
         probe=lambda *_: [],
         toolchain=lambda *_: "",
         key_parts=lambda *_: {"hardware": "any"},
@@ -43,7 +44,12 @@ def fake_backend(name):
     )
 
 
+def _kind(task):
+    return "rehearsal" if "rehearsed_shapes" in task else "timing" if "handle" in task else "build"
+
+
 class Bench:
+    rehearsal_fails_with = None
     alive, pid, low_priority, idle_bytes, setup = True, 1, False, 0, {"arguments": {}}
 
     def __init__(self, folder):
@@ -60,10 +66,12 @@ class Bench:
 
     def run(self, task, *_, **__):
         """As the worker."""
-        self.tasks.append((task["backend"], "timing" if "handle" in task else "build"))
+        self.tasks.append((task["backend"], kind := _kind(task)))
         (self.folder / "job" / "artifact").mkdir(parents=True, exist_ok=True)
         if failure := self.fails.get(task["request"]["region"]):
             return Answer(self.folder / "job", failure[1], kind=failure[0], cause="it went wrong")
+        if kind == "rehearsal":
+            return Answer(self.folder / "job", kind, kind=self.rehearsal_fails_with, cause="it went wrong")
         if "handle" in task:
             return Answer(self.folder / "job", "timing", {"eager_s": self.speedups[task["backend"]], "compiled_s": 1})
         record = self.records.get(task["backend"], {"recipe": "only", "handle": {}})
@@ -96,6 +104,7 @@ def bench(tmp_path, monkeypatch):
     bench = Bench(tmp_path)
     monkeypatch.setattr(backends, "backend", fake_backend)
     monkeypatch.setattr(runner, "WorkerProcess", lambda *_, **__: bench)
+    monkeypatch.setattr(host, "obstacle_to_cuda_graphs", lambda: "this is no card")
     yield bench
     bench.library.close()
 
@@ -210,3 +219,37 @@ def test_a_loaded_artifact_is_let_go(bench, why):
     bench.library.drop_unused()
     gc.collect()
     assert artifact() is None
+
+
+@pytest.fixture
+def with_graphs(bench, monkeypatch):
+    monkeypatch.setattr(host, "obstacle_to_cuda_graphs", lambda: "")
+    return bench
+
+
+def test_an_artifact_is_recorded_only_after_its_rehearsal_under_this_allocator(with_graphs, monkeypatch):
+    bench = with_graphs
+    bench.plan()
+    bench.work(until=lambda: bench.tasks)
+    assert not bench.plan().is_recordable
+    bench.work()
+    assert bench.plan().is_recordable
+    assert [kind for _, kind in bench.tasks] == ["build", "rehearsal"]
+    monkeypatch.setattr(host, "worker_setup", lambda _: {"arguments": {}, "allocator": "another"})
+    assert not bench.plan().is_recordable
+    assert bench.plan(**WAIT).is_recordable
+
+
+def test_a_rehearsal_that_aborts_costs_only_the_graph_and_is_not_repeated(with_graphs):
+    bench, bench.rehearsal_fails_with = with_graphs, "crash"
+    for plan in (bench.plan(**WAIT), bench.plan(**WAIT)):
+        assert isinstance(plan, Compiled) and not plan.is_recordable
+    assert [kind for _, kind in bench.tasks] == ["build", "rehearsal"]
+    assert "It still runs compiled" in bench.jobs.all()[-1].failure.explain()
+
+
+def test_nothing_is_rehearsed_with_graphs_turned_off(with_graphs):
+    with_graphs.settings.graphs = False
+    assert not with_graphs.plan(**WAIT).is_recordable
+    with_graphs.work()
+    assert [kind for _, kind in with_graphs.tasks] == ["build"]

@@ -13,6 +13,7 @@ import comfy.ldm.modules.attention as attention
 import psutil
 import torch
 from aiohttp import web
+from comfy.ldm.modules.diffusionmodules import openaimodel
 from comfy.patcher_extension import PatcherInjection, WrappersMP
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
@@ -269,6 +270,57 @@ def unrelated_option(model, strength):
     model.model_options["transformer_options"]["my_prompt"] = "a secret prompt"
 
 
+def _after_five_steps(model, install):
+    steps, undo = [], []
+
+    def post_cfg(args):
+        steps.append(None)
+        if len(steps) == 5:
+            undo.append(install())
+        return args["denoised"]
+
+    model.set_model_sampler_post_cfg_function(post_cfg)
+    _while_sampling(model, lambda: steps.clear() or (lambda: undo.pop()()))
+
+
+def _setting(owner, name, change):
+    def install():
+        original = getattr(owner, name)
+        setattr(owner, name, change(original))
+        return lambda: setattr(owner, name, original)
+
+    return install
+
+
+def late_class_forward(model, strength):
+    _after_five_steps(model, _replacing(attention.FeedForward, "forward", strength))
+
+
+def late_function(model, strength):
+    """One that runs between the blocks."""
+    _after_five_steps(model, _replacing(openaimodel, "timestep_embedding", strength))
+
+
+def late_hook(model, strength):
+    layer = model.model.diffusion_model.out[0]
+    scale = _scaled(lambda module, args, output: output, strength)
+    _after_five_steps(model, lambda: layer.register_forward_hook(scale).remove)
+
+
+def late_attribute(model, strength):
+    _after_five_steps(model, _setting(model.model.diffusion_model.out[0], "eps", lambda _: strength))
+
+
+def late_weight(model, strength):
+    layer = _block(model).ff.net[2]
+    _after_five_steps(model, _setting(layer, "weight", lambda weight: torch.nn.Parameter(weight * strength, False)))
+
+
+def late_weight_function(model, strength):
+    patches = [lambda weight: weight * strength]
+    _after_five_steps(model, _setting(_block(model).ff.net[2], "weight_function", lambda _: patches))
+
+
 def always_nan(model, strength):
     model.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "test", lambda run, *a, **k: run(*a, **k) * torch.nan)
 
@@ -284,6 +336,7 @@ _PATCHES = {
         *(hook, mid_step_forward, step_cache, weight_wrapper, partial_load, unrelated_option, always_nan, watched),
         *(reads_options, torch_attention, tensor_operator, copies_options, copies_block, injects_module, unseen_work),
         *(counts_steps, dear_first_steps),
+        *(late_class_forward, late_function, late_hook, late_attribute, late_weight, late_weight_function),
     )
 }
 
@@ -340,6 +393,14 @@ async def _act_as_a_full_gpu(_):
     runtime = {name.rpartition(".")[2]: module for name, module in sys.modules.items() if "kiln.runtime." in name}
     runtime["request"].BuildRequest.uses_device_memory = True
     runtime["host"].free_device_bytes = lambda device: 0
+    return web.json_response({})
+
+
+@PromptServer.instance.routes.post("/test/fast_device")
+async def _toggle_fast_device(_):
+    """The processor counts as so fast that every step is bound by the host."""
+    graphs = next(module for name, module in sys.modules.items() if name.endswith(".dispatch.cuda_graphs"))
+    graphs._HOST_BOUND_FLOPS["cpu"] *= 1e9 if graphs._HOST_BOUND_FLOPS["cpu"] < 1e12 else 1e-9
     return web.json_response({})
 
 

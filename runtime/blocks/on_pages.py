@@ -1,0 +1,43 @@
+"""The quick way to a block's weights under dynamic VRAM."""
+
+from collections.abc import Callable, Sequence
+from operator import getitem
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...contract.values import PLAIN_TENSORS
+from .. import host
+from .layout import Layout, layout_of, tensor_guards
+
+
+class OnPages:
+    """Paged weights that are on the card already, in the types that the artifact takes. No layer need be asked."""
+
+    def __init__(
+        self,
+        layers: Sequence[nn.Module],
+        places: Sequence[tuple[dict[str, Any], str]],
+        layout: tuple[Layout, ...],
+        device: torch.device,
+    ) -> None:
+        self._layers, self._layout, self._device = layers, layout, device
+        self._tables, self._names = zip(*places, strict=True)
+        self._residence: host.Residence | None = None
+        self._guards: Any = None
+        self._is_suited = True
+
+    def take(self, after_use: list[Callable[[], None]]) -> list[torch.Tensor] | None:
+        if self._residence is None and all(map(host.is_on_pages, self._layers)):
+            self._residence = host.Residence(self._layers)
+        if not (self._is_suited and self._residence and self._residence.pin()):
+            return None
+        after_use.append(self._residence.unpin)
+        tensors: list[Any] = list(map(getitem, self._tables, self._names))
+        if self._guards is None or not self._guards.check(*tensors):
+            self._is_suited = tuple(map(layout_of, tensors)) == self._layout and all(
+                type(each) in PLAIN_TENSORS and each.device == self._device and each.is_contiguous() for each in tensors
+            )
+            self._guards = tensor_guards(tensors)
+        return tensors if self._is_suited else None

@@ -1,0 +1,55 @@
+"""A step that is replayed whole gives the model's result, and whatever changes between two steps is followed."""
+
+import re
+
+import pytest
+
+from harness import lora, relative_error
+from support.servers import patch
+from support.twins import TOLERANCE, render_twins
+
+STEPS = 7
+
+
+@pytest.fixture
+def fast(server):
+    server.post("/test/fast_device")
+    yield server
+    server.post("/test/fast_device")
+
+
+def replayed(twins):
+    return int((re.search(r"(\d+) steps? replayed whole", twins.report) or [0, 0])[1])
+
+
+@pytest.fixture(scope="module")
+def unpatched(server):
+    twins = render_twins(server, steps=STEPS).assert_right_and_compiled(0.99)
+    assert replayed(twins) == 0, "its blocks are too large for the host to matter"
+    return twins
+
+
+def test_steps_are_replayed_from_run_to_run_and_follow_a_lora(fast, unpatched):
+    first, second = (render_twins(fast, steps=STEPS, seed=seed).assert_right_and_compiled(0.99) for seed in (1, 2))
+    assert first.compiled == second.compiled == unpatched.compiled
+    # One step counts the report's FLOPs and one finds the plans. The first run writes one down and compares one.
+    assert (replayed(first), replayed(second)) == (STEPS - 4, STEPS - 2)
+    patched = render_twins(fast, steps=STEPS, before=[lora("sd15", 3.0)]).assert_right_and_compiled(0.99)
+    assert relative_error(patched.eager_latent, unpatched.eager_latent) > 5 * TOLERANCE
+    assert replayed(patched) > 0
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "class_forward",
+        "function",
+        "weight",
+        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("hook", "attribute", "weight_function")),
+    ],
+)
+def test_a_change_between_two_replayed_steps_is_followed(fast, unpatched, kind):
+    twins = render_twins(fast, steps=STEPS, after=[patch(f"late_{kind}", 30.0)]).assert_right_and_compiled(0.7)
+    # The last two steps move the picture little.
+    assert relative_error(twins.eager_latent, unpatched.eager_latent) > max(TOLERANCE, 20 * twins.error)
+    assert replayed(twins) > 0
