@@ -36,19 +36,20 @@ def test_a_model_is_built_for_a_card_that_is_not_here(tmp_path, model, dtype, ta
 @pytest.mark.slow
 @pytest.mark.skipif(torch.version.cuda is None, reason="this torch has no CUDA support")
 @pytest.mark.parametrize(
-    ("model", "dtype", "blocks"), [("flux", "bf16", FLUX), ("sd21", "fp16", UNET)], ids=["flux", "sd21"]
+    ("model", "options", "blocks"),
+    [("flux", ["--dtype", "bf16", "--backend", "inductor"], FLUX), ("sd21", [], UNET)],
+    ids=["flux", "sd21 with every backend"],
 )
-def test_inductor_gives_cubins_for_a_card_that_is_not_here(tmp_path, model, dtype, blocks):
+def test_inductor_gives_cubins_for_a_card_that_is_not_here(tmp_path, model, options, blocks):
     install = Install(tmp_path)
     graph = workflow(model, size=64, steps=1, kiln={"backend": "auto"})
-    code, answer, progress = install.render(
-        "build", graph, "--target", "sm_89", "--dtype", dtype, "--backend", "inductor"
-    )
+    code, answer, progress = install.render("build", graph, "--target", "sm_89", *options)
     assert (code, answer["errors"], answer["calls"]["compiled"]) == (0, [], 0), progress
     assert "failed" not in progress
     keys = [entry["key"] for entry in install.entries()]
-    assert blocks <= {key["region"] for key in keys}
-    assert {key["gpu"] for key in keys} == {"sm_89"} and len(keys) == answer["built"]
+    assert blocks <= {key["region"] for key in keys if key.get("gpu") == "sm_89"}
+    assert {key["backend"] for key in keys} == ({"inductor"} if options else {"inductor", "iree"})
+    assert len(keys) == answer["built"]
     cubins = list(install.cache.rglob("*.cubin"))
     assert len({path.parent for path in cubins}) >= len(blocks)
     assert all(b"sm_89" in path.read_bytes() for path in cubins)

@@ -15,6 +15,8 @@ from comfyui_kiln.watchdog import Limits
 from comfyui_kiln.worker import job, trial
 from comfyui_kiln.worker.errors import MismatchError
 from comfyui_kiln.worker.examples import shared_weights
+from comfyui_kiln.worker.trace import Trace
+from inductor.programs import BACKEND, error
 from support import build_requests as requests
 
 LIMITS = Limits(600, 8 << 30, 120)
@@ -65,6 +67,25 @@ def test_the_compilers_own_assumptions_leave_room_for_a_small_trial(tmp_path):
 def test_other_kinds_of_build_need_no_card(tmp_path, block, fields):
     built_without_card(tmp_path, getattr(requests, block)(torch.bfloat16), **fields)
     assert list(tmp_path.rglob("*.cubin"))
+
+
+@pytest.mark.slow
+@needs_cuda_torch
+def test_what_was_built_without_the_card_gives_eagers_values_on_the_simulated_one(tmp_path):
+    pytest.importorskip("triton")
+    from card.counts import Counts
+    from card.device import CUDA, Card, OnHost
+
+    request = requests.flux()
+    with torch.no_grad():
+        expected = (trace := Trace(request, shares_weights=True)).run_eager()
+    with Card("sm_89") as card:
+        handle = built_without_card(tmp_path, request)["handle"]
+        with OnHost(Counts()):
+            program = BACKEND.load(tmp_path / messages.ARTIFACT, handle, CUDA)
+        results, counts = card.run(program, [*trace.inputs, *trace.weights])
+    assert counts.kernels
+    assert max(error(*pair) for pair in zip(results, expected, strict=True)) < 1e-5
 
 
 def test_a_trial_runs_the_artifact_at_the_planned_size_and_tells_a_wrong_one(tmp_path):
