@@ -12,7 +12,7 @@ import venv
 from collections.abc import Sequence
 from pathlib import Path
 
-from locations import PACK_ROOT, PINNED_COMFYUI, VENV, comfyui_path, venv_for_torch
+from locations import BYTECODE, PACK_ROOT, PINNED_COMFYUI, VENV, comfyui_path, venv_for_torch
 from pinned_comfyui import fetch_comfyui
 
 TORCH = ["torch==2.14.1", "torchvision==0.29.1"]
@@ -44,7 +44,10 @@ def enter_environment(extras: Sequence[str] = (), torch: str | None = None) -> N
         python = _prepare(extras, torch)
     except (FileNotFoundError, subprocess.CalledProcessError) as error:
         raise SystemExit(f"Set-up failed: {error}") from error
-    with subprocess.Popen([python, *sys.argv], env={**os.environ, READY_MARKER: "1"}) as script:
+    # Compiling only what is imported saves minutes of a set-up. The bytecode must not land in anyone's install.
+    variables = {**os.environ, READY_MARKER: "1", "PYTHONPYCACHEPREFIX": str(BYTECODE)}
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)
+    with subprocess.Popen([python, *sys.argv], env=variables) as script:
         while True:
             try:
                 raise SystemExit(script.wait())
@@ -103,7 +106,7 @@ def _install_pinned(python: str, packages: Sequence[str]) -> None:
     if record.is_file() and record.read_text(encoding="utf-8") == wanted:
         return
     record.unlink(missing_ok=True)
-    subprocess.run([python, "-m", "pip", "install", *packages], check=True)
+    subprocess.run([python, "-m", "pip", "install", "--no-compile", *packages], check=True)
     subprocess.run([python, "-m", "pip", "install", "--no-deps", TORCHAUDIO], check=True)
     record.write_text(wanted, encoding="utf-8")
 
@@ -111,8 +114,7 @@ def _install_pinned(python: str, packages: Sequence[str]) -> None:
 def _install_with_torch(python: str, version: str, packages: Sequence[str]) -> None:
     """uv finds the torchvision that fits a torch without downloading each candidate, and is quick to change nothing."""
     subprocess.run([python, "-m", "pip", "install", "--quiet", "uv"], check=True)
-    # Unlike pip, uv writes no bytecode unless it is asked, and each import of torch would take several times as long.
-    install = [python, "-m", "uv", "pip", "install", "--python", python, "--compile-bytecode"]
+    install = [python, "-m", "uv", "pip", "install", "--python", python]
     if version == NEWEST:
         # Alone, so that no other package can hold it back unnoticed.
         subprocess.run([*install, "--upgrade-package", "torch", "torch"], check=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 PACK_ROOT = Path(__file__).resolve().parents[1]
 VENV = PACK_ROOT / ".venv"
 GENERATED = PACK_ROOT / ".cache"
+BYTECODE = GENERATED / "bytecode"
 PINNED_COMFYUI = GENERATED / "comfyui-0.3.75"
 WINE = GENERATED / "wine"
 

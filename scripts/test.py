@@ -74,7 +74,7 @@ def main() -> None:
     options, for_pytest = parser.parse_known_args()
     # Most of the time goes to starting servers and compilers, so two tests with a thread each beat one with two.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    for_pytest = ["--numprocesses=2", "--dist=loadgroup", *for_pytest]
+    for_pytest = ["--numprocesses=2", "--dist=loadgroup", "--no-loadscope-reorder", *for_pytest]
     if options.windows:
         passed = {"pytest under Wine": under_wine.run_pytest(for_pytest)}
     else:

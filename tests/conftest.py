@@ -8,6 +8,8 @@ import_pack()
 # The tolerances are those of fp32, and NVIDIA's libraries would round the factors of a convolution to 10 bits.
 os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 
+_LONGEST_GROUPS = ("server", "models", "card", "gpu_check", "cli", "browser", "tensorrt")
+
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that do not fit the default run")
@@ -15,11 +17,15 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    groups = {}
     for item in items:
         # Tests that share a server or a cache run in one process, which then builds each block once.
         folder = item.path.parent.name
         is_shared = folder in ("models", "card") or (folder == "server" and "cache" in item.fixturenames)
-        item.add_marker(pytest.mark.xdist_group(folder if is_shared else f"{folder}-{item.path.stem}"))
+        groups[item] = folder if is_shared else f"{folder}-{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(groups[item]))
+    # A long group that started last would leave the other process idle.
+    items.sort(key=lambda item: not groups[item].startswith(_LONGEST_GROUPS))
     if not config.getoption("--slow"):
         slow = [item for item in items if item.get_closest_marker("slow")]
         config.hook.pytest_deselected(items=slow)

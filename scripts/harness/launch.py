@@ -10,7 +10,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from locations import GENERATED, PACK_ROOT, PINNED_COMFYUI, comfyui_path
+from locations import BYTECODE, PACK_ROOT, comfyui_path
 
 from .hardware import has_gpu
 from .seeded import SUBFOLDERS
@@ -75,11 +75,10 @@ def _folder_flags(folder: Path, models: Path) -> list[str]:
 def _inherited_environment() -> dict[str, str]:
     # The developer's own Kiln cache would make a cold start warm.
     dropped = {"KILN_CACHE_DIR", "PYTHONDONTWRITEBYTECODE"}
-    # Bytecode takes seconds off each start, but must not land in someone's install. A prefix compiles torch anew.
-    bytecode = {} if comfyui_path() == PINNED_COMFYUI else {"PYTHONPYCACHEPREFIX": str(GENERATED / "bytecode")}
     return {
         **{name: value for name, value in os.environ.items() if name not in dropped},
-        **bytecode,
+        # Bytecode takes seconds off each start, but must not land in the install.
+        "PYTHONPYCACHEPREFIX": str(BYTECODE),
         "PYTHONUNBUFFERED": "1",
         "PYTHONIOENCODING": "utf-8",
     }

@@ -53,3 +53,16 @@ def test_a_change_between_two_replayed_steps_is_followed(fast, unpatched, kind):
     # The last two steps move the picture little.
     assert relative_error(twins.eager_latent, unpatched.eager_latent) > max(TOLERANCE, 20 * twins.error)
     assert replayed(twins) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["sd15-two-levels", "sdxl", "flux", "wan"])
+def test_other_families_are_replayed(fast, model):
+    assert replayed(render_twins(fast, model, steps=5, size=64).assert_right_and_compiled(0.99)) == 1
+
+
+@pytest.mark.slow
+def test_a_controlnets_residuals_are_inputs_of_the_replayed_step(fast, unpatched):
+    twins = render_twins(fast, steps=STEPS, controlnet=1.0).assert_right_and_compiled()
+    assert relative_error(twins.eager_latent, unpatched.eager_latent) > 5 * TOLERANCE
+    assert replayed(twins) > 0
