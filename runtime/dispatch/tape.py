@@ -19,6 +19,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from ...backends import Program
 from ...contract.recording import without_collections
 from ...contract.values import PLAIN_TENSORS
+from .. import host
 from ..blocks.call import aligned
 
 _OPS = frozenset(
@@ -123,7 +124,8 @@ class Recorder(TorchDispatchMode):
         name = func.__name__.partition(".")[0]
         if name == "lift_fresh":
             # A tensor that Python has just made from its own numbers.
-            self._add(_as_constant(result.clone()), (), {}, result, may_alias=False)
+            with host.outside_allocation_record():
+                self._add(_as_constant(result.clone()), (), {}, result, may_alias=False)
             return
         is_pointwise = torch.Tag.pointwise in func.tags and torch.Tag.nondeterministic_seeded not in func.tags
         is_idle_dropout = name == "dropout" and not args[2]
