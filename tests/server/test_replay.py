@@ -13,6 +13,7 @@ STEPS = 7
 
 @pytest.fixture
 def fast(server):
+    server.status()  # Kiln imports its runtime at first use.
     server.post("/test/fast_device")
     yield server
     server.post("/test/fast_device")
