@@ -20,7 +20,8 @@ _MOST_VECTORS = 32
 
 def build(job: Build) -> Handle:
     known = config.get_config_copy()
-    flags = parse_flags(job.flags, known)
+    flags = parse_flags(job.flags, {**known, "launch_plan": True})
+    is_planned = flags.settings.pop("launch_plan", True)
     # An older torch lacks some settings, along with what they would turn off.
     settings = {name: value for name, value in inductor_settings(job.recipe).items() if name in known} | flags.settings
     if job.inputs[0].is_cuda and this_processor().is_x86:
@@ -30,7 +31,7 @@ def build(job: Build) -> Handle:
         # A time embedding may round its frequencies on purpose, and Inductor would leave that rounding out.
         settings.setdefault("emulate_precision_casts", True)
     with _hardware(job), torch.no_grad(), config.patch(settings), autograd_config.patch(enable_autograd_cache=False):
-        handle = build_wrapper(job, flags.rewrites) if job.recipe == "wrapper" else build_aoti(job)
+        handle = build_wrapper(job, flags.rewrites, is_planned) if job.recipe == "wrapper" else build_aoti(job)
     return {"recipe": job.recipe, **handle}
 
 

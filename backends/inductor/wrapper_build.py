@@ -45,7 +45,7 @@ def _generate(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> tuple[
     raise NotImplementedError("the graph computes nothing, so Inductor generated no code")
 
 
-def build_wrapper(job: Build, rewrites: Collection[str]) -> Handle:
+def build_wrapper(job: Build, rewrites: Collection[str], is_planned: bool = True) -> Handle:
     # The copy shares the program's fake tensors, so whatever Inductor assumes of their sizes lands in its ShapeEnv.
     graph = torch.fx.GraphModule(job.program.graph_module, copy.deepcopy(job.program.graph))
     on_cpu = job.inputs[0].device.type == "cpu"
@@ -61,7 +61,7 @@ def build_wrapper(job: Build, rewrites: Collection[str]) -> Handle:
         job.on_stage("compile: kernels")
         fused = compiler.fused_library(source.cpp, header) if source.kernels else None
         on_gpu = [compile_triton(name, code, job.folder) for name, code in source.triton.items()]
-        python = "\n".join([*(launcher for _, launcher in on_gpu), source.python, _planning(job)])
+        python = "\n".join([*(launcher for _, launcher in on_gpu), source.python, _planning(job) if is_planned else ""])
         (job.folder / WRAPPER_FILE).write_text(python, encoding="utf-8")
         return {
             "kernels": source.kernels,

@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from torch.nn import functional
 
 from card import blocks
+from card.blocks import Block
 from card.device import Card
-from inductor.programs import error
+from comfyui_kiln.backends.inductor.plan import planned
+from inductor.programs import error, weight
 
 pytestmark = pytest.mark.torch_internals
 
@@ -40,3 +43,42 @@ def test_inputs_at_odd_addresses_are_copied_first():
         with card.counting():
             (result,) = program(shifted)
     assert error(result, expected) < 1e-5
+
+
+@pytest.fixture
+def cudnn(monkeypatch):
+    """Its calls. It computes on the host, and like the real one takes the layout from the memory that it is given."""
+    calls = []
+
+    def convolve(image, filters, padding, stride, dilation, groups, benchmark, deterministic, allow_tf32, *, out):
+        assert out.is_contiguous() or out.is_contiguous(memory_format=torch.channels_last)
+        calls.append(out.shape)
+        result = functional.conv2d(image.float(), filters.float(), None, stride, padding, dilation, groups)
+        assert result.shape == out.shape
+        return out.copy_(result)
+
+    monkeypatch.setattr(planned, "uses_cudnn", lambda _: torch.backends.cudnn.enabled)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("cudnn_convolution.out", convolve, "CPU")
+        yield calls
+
+
+def test_cudnn_writes_plain_convolutions_to_the_arena(card, cudnn, monkeypatch):
+    def convolutions(image, filters, grouped):
+        image = functional.conv2d(image, filters, stride=(2, 1), padding=(0, 1)).relu()
+        image = functional.conv2d(image, grouped, groups=2).relu()
+        return [functional.conv2d(image, filters, padding=1)]
+
+    sizes = (2, 8, 15, 40), (8, 8, 3, 3), (8, 4, 3, 3)
+    block = Block(convolutions, [weight(*size, dtype=torch.float16) for size in sizes])
+    (expected,), program = convolutions(*block.tensors), card.load(block)
+    (result,), with_cudnn = card.run(program, block.tensors)
+    assert len(cudnn) == 2
+    assert error(result, expected) < 2e-3
+    assert with_cudnn.allocations == 3, "the arena, the grouped convolution's result, and the block's"
+
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)
+    (result,), without = card.run(program, block.tensors)
+    assert len(cudnn) == 2
+    assert error(result, expected) < 2e-3
+    assert without.allocations > with_cudnn.allocations

@@ -42,6 +42,8 @@ def test_a_bad_flag_is_explained(flag, message):
 
 def test_a_flag_reaches_inductor_for_one_build_only(tmp_path):
     inputs = [torch.randn(4, 4)]
-    build(export(lambda x: [x @ x], inputs), inputs, "wrapper", tmp_path, ["size_asserts=false"])
-    assert "assert_size_stride" not in (tmp_path / "wrapper.py").read_text()
+    build(export(lambda x: [x @ x], inputs), inputs, "wrapper", tmp_path, ["size_asserts=false", "launch_plan=false"])
+    source = (tmp_path / "wrapper.py").read_text()
+    assert "assert_size_stride" not in source
+    assert "planned(" not in source
     assert config.size_asserts

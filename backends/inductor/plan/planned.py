@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ..library import kernel_error
+from .convolutions import convolve_into, plan_convolutions, uses_cudnn
 from .trace import trace
 from .writer import GPU_ALIGNMENT, write_plan
 
@@ -25,6 +26,7 @@ def _aligned(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
 _guards: Any = torch._C._dynamo.guards
 _HELPERS = {
     "aligned": _aligned,
+    "convolve_into": convolve_into,
     "empty_unpooled": _guards._empty_strided_cpu,
     "getitem": operator.getitem,
     "kernel_error": kernel_error,
@@ -37,6 +39,8 @@ def planned(call: Wrapper, varying: Sequence[int], *, on_gpu: bool) -> Wrapper:
     The first call at a size already runs its plan, so the plan is what the trial and the comparison with eager check.
     """
     plans: dict[Hashable, Wrapper] = {}
+    # The one setting that a plan depends on. The workspaces of Kiln's CPU kernels grow with the threads.
+    read_setting = torch._C._get_cudnn_enabled if on_gpu else torch.get_num_threads
 
     def unplanned(inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         return call(_aligned(inputs) if on_gpu else inputs)
@@ -54,8 +58,7 @@ def planned(call: Wrapper, varying: Sequence[int], *, on_gpu: bool) -> Wrapper:
         return outputs
 
     def run(inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-        # The workspaces of Kiln's CPU kernels grow with the threads.
-        key = (on_gpu or torch.get_num_threads(), *[inputs[index].shape for index in varying])
+        key = (read_setting(), *[inputs[index].shape for index in varying])
         plan = plans.get(key)
         return first_call(key, inputs) if plan is None else plan(inputs)
 
@@ -63,7 +66,10 @@ def planned(call: Wrapper, varying: Sequence[int], *, on_gpu: bool) -> Wrapper:
 
 
 def _prepare(call: Wrapper, inputs: list[torch.Tensor], allocator: str) -> Wrapper:
-    source, constants = write_plan(trace(call, inputs, allocator))
+    traced = trace(call, inputs, allocator)
+    if uses_cudnn(inputs[0]):
+        plan_convolutions(traced)
+    source, constants = write_plan(traced)
     names = {**call.__globals__, **_HELPERS, **constants}
     exec(compile(source, "<launch plan>", "exec"), names)
     plan: Wrapper = names["plan"]
