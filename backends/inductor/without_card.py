@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 from torch._dynamo.device_interface import CudaInterface
+from torch._inductor import config
 from torch._inductor.runtime.hints import DeviceProperties
 
 from ...contract import digest
@@ -18,6 +19,7 @@ def compiling_for(card: Card, index: int) -> Iterator[None]:
     """Triton's driver is never started, since it would open the device. Its compiler needs only the architecture."""
     with (
         answering_for(card, index),
+        config.patch(joint_graph_constant_folding=False),  # that pass computes with real tensors
         # These hold torch's functions from before they were replaced.
         mock.patch.object(CudaInterface, "get_device_properties", staticmethod(torch.cuda.get_device_properties)),
         mock.patch.object(CudaInterface, "current_device", staticmethod(torch.cuda.current_device)),

@@ -36,6 +36,15 @@ def test_a_target_gets_cubins_of_its_own_architecture(tmp_path, target):
     )
 
 
+def test_constants_are_not_computed_on_the_card(tmp_path):
+    """Flux's blocks end with this op in fp16."""
+    with FakeTensorMode():
+        inputs = [torch.empty(300, dtype=torch.float16, device=CUDA)]
+    program = export(lambda x: [torch.nan_to_num(x, nan=0.0, posinf=65504, neginf=-65504)], inputs)
+    job = backends.Build(program, inputs, "wrapper", (), tmp_path, lambda stage: None, "sm_89")
+    assert backends.builder("inductor")(job)["binaries"]
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_a_convolution_keeps_channels_last_as_cudnn_does(dtype):
     with answering_for(typical_card("sm_89"), 0), FakeTensorMode():
