@@ -1,12 +1,19 @@
-"""What a block call costs the host on the simulated card: allocations, driver queries and waits."""
+"""Launch plans on the simulated card: allocations, driver queries, waits and peak memory."""
+
+import weakref
 
 import pytest
 import torch
 from torch.nn import functional
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from card import blocks
+from card.attention import pytorch_attention
 from card.blocks import Block
 from card.device import Card
+from comfyui_kiln.backends.attention import run_chosen_kernel
+from comfyui_kiln.backends.fastest_attention import CHOOSER
 from comfyui_kiln.backends.inductor.plan import planned
 from inductor.programs import error, weight
 
@@ -82,3 +89,58 @@ def test_cudnn_writes_plain_convolutions_to_the_arena(card, cudnn, monkeypatch):
     assert len(cudnn) == 2
     assert error(result, expected) < 2e-3
     assert without.allocations > with_cudnn.allocations
+
+
+class PeakMemory(TorchDispatchMode):
+    """Of tensors without data. A library's own workspace is in neither side's figure."""
+
+    def __init__(self, tensors):
+        super().__init__()
+        self._live, self.most = weakref.WeakSet(tensor.untyped_storage() for tensor in tensors), 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        results = op(*args, **kwargs or {})
+        self._live.update(each.untyped_storage() for each in tree_leaves(results) if isinstance(each, torch.Tensor))
+        self.most = max(self.most, sum(storage.nbytes() for storage in self._live))
+        return results
+
+
+@pytest.mark.parametrize(
+    ("make", "sizes"),
+    [
+        (blocks.vae, {"channels": 256, "out_channels": 128, "height": 1024, "width": 1024}),
+        *(
+            pytest.param(make, sizes, marks=pytest.mark.slow)
+            for make, sizes in [
+                (blocks.unet_res, {"channels": 640, "out_channels": 320, "height": 64, "width": 64}),
+                (blocks.unet_transformer, {"channels": 320, "heads": 8, "height": 64, "width": 64, "context": 768}),
+                (blocks.wan, {"channels": 1536, "heads": 12, "tokens": 32760, "words": 512}),
+                (blocks.flux, {"channels": 3072, "heads": 24, "tokens": 4096, "words": 512}),
+            ]
+        ),
+    ],
+    ids=["vae", "unet_res", "unet_transformer", "wan", "flux"],
+)
+def test_a_call_at_full_size_takes_little_more_memory_than_eager(make, sizes, cudnn, monkeypatch):
+    with monkeypatch.context() as patch, torch.device("meta"):
+        patch.setattr(torch, "randn", lambda size, generator: torch.empty(size))
+        block = make(dtype=torch.float16, **sizes)
+    tensors, launches = block.tensors, []
+
+    def peak(function):
+        with torch.inference_mode(), pytorch_attention(), PeakMemory(tensors) as memory:
+            function(list(tensors))
+        return memory.most
+
+    def allocate(size, stride, dtype):
+        return torch.empty_strided(size, stride, dtype=dtype, device="meta")
+
+    with Card(computes=False) as card, monkeypatch.context() as patch:
+        card.build(block)
+        patch.setattr(torch._C._dynamo.guards, "_empty_strided_cuda", allocate)
+        patch.setattr(card, "_launch_kernel", lambda *launch: launches.append(launch))
+        patch.setattr(CHOOSER, "attend", run_chosen_kernel)
+        patch.setattr(torch, "cudnn_convolution", lambda *_, out: out)
+        compiled, eager = peak(card.load(block)), peak(block.eager)
+    assert launches
+    assert compiled <= 1.1 * eager

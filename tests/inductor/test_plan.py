@@ -6,8 +6,8 @@ import random
 import pytest
 import torch
 
-from comfyui_kiln.backends.inductor.plan import arena, planned
-from comfyui_kiln.backends.inductor.plan.arena import Need, peak_bytes, plan_arena
+from comfyui_kiln.backends.inductor.plan import planned
+from comfyui_kiln.backends.inductor.plan.arena import GPU_SPARE, Need, peak_bytes, place
 from comfyui_kiln.backends.inductor.wrapper_load import wrapper_globals
 
 MB = 1 << 20
@@ -127,20 +127,45 @@ def test_buffers_that_live_together_never_overlap_and_the_peak_is_bounded():
         first = draw.randrange(30)
         return Need(first, first + draw.choice([0, 1, 2, 12]), draw.choice([0, 100, draw.randrange(largest)]))
 
+    guests = 0
     for largest in (MB, 50 * MB, 2000 * MB) * 10:
-        movable, others = dict(enumerate(need(largest) for _ in range(25))), [need(largest) for _ in range(5)]
-        packed = plan_arena(movable, others)
-        for (one, at), (other, other_at) in itertools.combinations(packed.offsets.items(), 2):
+        movable = dict(enumerate(need(largest) for _ in range(25)))
+        hosts = {name: need(largest)._replace(last=50, nbytes=largest) for name in "ab"}
+        others = [need(largest) for _ in range(3)]
+        placed = place(movable, hosts, others, GPU_SPARE)
+        for (one, (home, at)), (other, (other_home, other_at)) in itertools.combinations(placed.places.items(), 2):
             if movable[one].first <= movable[other].last and movable[other].first <= movable[one].last:
-                assert at + movable[one].nbytes <= other_at or other_at + movable[other].nbytes <= at
-        assert all(
-            at % 256 == 0 and at + movable[key].nbytes <= packed.need.nbytes for key, at in packed.offsets.items()
-        )
-        left_out = [movable[key] for key in movable.keys() - packed.offsets.keys()]
-        least = peak_bytes([*movable.values(), *others])
-        assert peak_bytes([packed.need, *left_out, *others]) <= max(least + arena.SPARE_BYTES, 1.05 * least)
+                is_apart = at + movable[one].nbytes <= other_at or other_at + movable[other].nbytes <= at
+                assert home != other_home or is_apart
+        for key, (home, at) in placed.places.items():
+            room, (first, last, nbytes) = placed.hosts[home] if home else placed.arena, movable[key]
+            assert room.first <= first <= last <= room.last
+            assert at % 256 == 0
+            assert at + nbytes <= room.nbytes
+            assert home is None or last < hosts[home].first
+            guests += home is not None
+        left_out = [movable[key] for key in movable.keys() - placed.places.keys()]
+        least = peak_bytes([*movable.values(), *hosts.values(), *others])
+        peak = peak_bytes([placed.arena, *placed.hosts.values(), *left_out, *others])
+        assert peak <= max(least + 32 * MB, 1.05 * least)
         assert largest > MB or not left_out
+    assert guests
 
 
 def test_a_chain_of_buffers_needs_room_for_two():
-    assert plan_arena({step: Need(step, step + 1, MB) for step in range(10)}, []).need == Need(0, 10, 2 * MB)
+    chain = {step: Need(step, step + 1, MB) for step in range(10)}
+    assert place(chain, {}, [], GPU_SPARE).arena == Need(0, 10, 2 * MB)
+
+
+def test_a_large_result_holds_earlier_buffers_of_any_type():
+    """Three buffers live at first, and the result begins when only one is left."""
+    body = """
+    one, two, three = (empty_strided_cpu((n, 2 * n), (2 * n, 1), torch.float16) for _ in (1, 2, 3))
+    one.zero_(); two.zero_(); three.zero_()
+    reinterpret_tensor(one, (n, n), (2 * n, 1), n).copy_(x)
+    two.copy_(one); three.copy_(two); three.copy_(one)
+    result = empty_strided_cpu((n, n), (n, 1), torch.float32)
+    result.copy_(reinterpret_tensor(three, (n, n), (2 * n, 1), n))"""
+    wrapper, x = Wrapper(body), matrix(768)
+    assert torch.equal(wrapper(x), x.half().float())
+    assert sorted(wrapper.allocated, key=str) == [torch.float32, torch.uint8]

@@ -8,7 +8,7 @@ import torch
 
 from ..library import MOST_WORDS, pack_words
 from ..pool import SMALLEST_POOLED_BYTES
-from .arena import Need, plan_arena
+from .arena import ALIGNMENT, CPU_SPARE, GPU_SPARE, Need, place
 from .steps import (
     Address,
     Buffer,
@@ -53,6 +53,7 @@ class _Writer:
         self.lines: list[str] = []
         self.constants: dict[str, Any] = {}
         self._trace, self._needs = trace, _needs(trace)
+        self._on_gpu = trace.allocator != "empty_strided_cpu"
         self._results = {step.result for step in trace.steps if isinstance(step, Call)}
         self._variables: dict[Buffer, list[str]] = {buffer: [buffer.name] for buffer in trace.inputs}
         """Those that keep each buffer alive."""
@@ -66,18 +67,19 @@ class _Writer:
 
     def _place_buffers(self) -> None:
         made = {buffer: need for buffer, need in self._needs.items() if buffer.allocator or buffer in self._results}
-        movable = {
-            buffer: made.pop(buffer)
-            for buffer in list(made)
-            if buffer.allocator == self._trace.allocator and not buffer.escapes
-        }
-        arena = plan_arena(movable, list(made.values()))
-        self._offsets = arena.offsets
-        self._arena = Buffer("arena", Layout((arena.need.nbytes,), (1,), torch.uint8), self._trace.allocator)
-        # The arena comes last, so that on the CPU a call's outputs lie below it in the pool and leave no hole.
-        self._needs = {buffer: need for buffer, need in self._needs.items() if buffer not in arena.offsets}
-        if arena.offsets:
-            self._needs[self._arena] = arena.need
+        own = {buffer: made.pop(buffer) for buffer in list(made) if buffer.allocator == self._trace.allocator}
+        placement = place(
+            {buffer: need for buffer, need in own.items() if not buffer.escapes},
+            {buffer: need for buffer, need in own.items() if buffer.escapes},
+            list(made.values()),
+            GPU_SPARE if self._on_gpu else CPU_SPARE,
+        )
+        self._arena = Buffer("arena", Layout((placement.arena.nbytes,), (1,), torch.uint8), self._trace.allocator)
+        self._places = {buffer: Address(host or self._arena, at) for buffer, (host, at) in placement.places.items()}
+        self._needs = {buffer: need for buffer, need in self._needs.items() if buffer not in self._places}
+        self._needs.update(placement.hosts)
+        if placement.arena.nbytes:
+            self._needs[self._arena] = placement.arena
 
     def _write_head(self) -> None:
         inputs = [buffer for buffer in self._trace.inputs if buffer in self._needs]
@@ -86,7 +88,7 @@ class _Writer:
             assert buffer.layout is not None
             self.lines.append(f"assert_size_stride({buffer.name}, {buffer.layout.size}, {buffer.layout.stride})")
         arguments = [argument for step in self._trace.steps for argument in arguments_of(step)]
-        if self._trace.allocator != "empty_strided_cpu":
+        if self._on_gpu:
             addressed = {argument.buffer for argument in arguments if isinstance(argument, Address)}
             if addresses := [self._keep_address(buffer) for buffer in inputs if buffer in addressed]:
                 self.lines.append(f"if ({' | '.join(addresses)}) % {GPU_ALIGNMENT}: return plan(aligned(inputs))")
@@ -149,8 +151,8 @@ class _Writer:
                 table += call.function, len(call.arguments)
                 for argument in call.arguments:
                     if isinstance(argument, Address):
-                        place = self._located(argument)
-                        table += slots.setdefault(place.buffer, len(slots) + 1), place.offset
+                        at = self._located(argument)
+                        table += slots.setdefault(at.buffer, len(slots) + 1), at.offset
                     else:
                         table += 0, argument
             pack = self._constant(struct.Struct(f"{len(slots) + 1}q").pack)
@@ -163,30 +165,39 @@ class _Writer:
             self._dead = []
 
     def _located(self, address: Address) -> Address:
-        offset = self._offsets.get(address.buffer)
-        return address if offset is None else Address(self._arena, offset + address.offset)
+        home = self._places.get(address.buffer)
+        return address if home is None else Address(home.buffer, home.offset + address.offset)
 
     def _address(self, buffer: Buffer) -> str:
         return self._addresses.get(buffer, f"{buffer.name}.data_ptr()")
 
     def _tensor(self, operand: Operand) -> str:
         base, offset, layout = operand.buffer.name, operand.offset, operand.layout or operand.buffer.layout
-        if layout is not None and operand.buffer in self._offsets:
-            base = f"arena_{str(layout.dtype).removeprefix('torch.')}"
-            offset += self._offsets[operand.buffer] // layout.dtype.itemsize
-            if base not in self._variables[self._arena]:
-                self._variables[self._arena].append(base)
-                self.lines.append(f"{base} = arena.view({layout.dtype})")
+        if layout is not None and (home := self._places.get(operand.buffer)):
+            base = self._viewed_as(home.buffer, layout.dtype)
+            offset += home.offset // layout.dtype.itemsize
         elif layout is None or (layout, offset) == (operand.buffer.layout, 0):
             return base
         return f"reinterpret_tensor({base}, {layout.size}, {layout.stride}, {offset})"
+
+    def _viewed_as(self, home: Buffer, dtype: torch.dtype) -> str:
+        assert home.layout is not None
+        if dtype == home.layout.dtype:
+            return home.name
+        name = f"{home.name}_{str(dtype).removeprefix('torch.')}"
+        if name not in self._variables[home]:
+            self._variables[home].append(name)
+            count = home.layout.nbytes // ALIGNMENT * ALIGNMENT // home.layout.dtype.itemsize
+            flat = home.name if home is self._arena else f"reinterpret_tensor({home.name}, ({count},), (1,), 0)"
+            self.lines.append(f"{name} = {flat}.view({dtype})")
+        return name
 
     def _source(self, value: Any) -> str:
         if isinstance(value, Operand):
             return self._tensor(value)
         if isinstance(value, Address):
-            place = self._located(value)
-            return self._address(place.buffer) + (f" + {place.offset}" if place.offset else "")
+            at = self._located(value)
+            return self._address(at.buffer) + (f" + {at.offset}" if at.offset else "")
         if isinstance(value, Stream):
             return f"stream{value.device_index}"
         if type(value) in (list, tuple):
