@@ -189,7 +189,7 @@ def test_a_failed_compilation_says_why_and_is_not_remembered():
             compiler.standalone_library({"broken.cpp": "#error not today\n"}, "broken.cpp", []).result()
 
 
-@pytest.mark.parametrize(("device", "target"), [("mps", None), ("cpu", "sm_86")])
-def test_other_devices_and_cross_compilation_are_declined(device, target):
+@pytest.mark.parametrize(("device", "target"), [("mps", None), ("cpu", "gfx1100")])
+def test_other_devices_and_targets_are_declined(device, target):
     with pytest.raises(UnsupportedError):
         BACKEND.recipes(torch.device(device), target)
