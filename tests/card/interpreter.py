@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import types
+from collections import defaultdict
 
 import numpy
 import pytest
@@ -19,6 +20,7 @@ from triton.runtime.jit import JITFunction
 _ARGUMENT_TYPES = {"i32": numpy.int32, "i64": numpy.int64, "fp32": numpy.float32, "fp64": numpy.float64}
 _MOST_LANES = 1 << 18
 _SECTOR_BYTES = 32
+_CACHED_BYTES = 64 << 10
 
 
 class Kernel:
@@ -35,18 +37,28 @@ class Kernel:
 
     def run(self, grid, arguments):
         """`arguments` are numbers, by parameter. Returns the launch's `Traffic`."""
-        traffic = Traffic(value for name, value in arguments.items() if self.parameters[name].startswith("*"))
+        traffic = Traffic(self._pointers(arguments))
         grid, constants = _in_fewer_programs(grid, self.constants, self._most_lanes)
         self._interpret(grid, itertools.product(*map(range, grid)), arguments, constants, traffic)
         return traffic
 
     def estimate_bytes(self, grid, arguments):
-        """From the first program and a distant one, which is quick at any size. What both touch counts once."""
-        first, distant = Sectors(), Sectors()
+        """The first program's sectors, times the programs, which is quick at any size.
+
+        A buffer that stays in the nearest cache, such as a bias, counts once. The last program shows its size.
+        """
+        first, last = Sectors(self._pointers(arguments)), Sectors(self._pointers(arguments))
         self._interpret(grid, [(0, 0, 0)], arguments, self.constants, first)
-        self._interpret(grid, [tuple(length // 4 for length in grid)], arguments, self.constants, distant)
-        own = len(first.touched - distant.touched)
-        return _SECTOR_BYTES * (len(first.touched) + own * (math.prod(grid) - 1))
+        self._interpret(grid, [tuple(length - 1 for length in grid)], arguments, self.constants, last)
+        moved = 0
+        for buffer, sectors in first.touched.items():
+            size = _SECTOR_BYTES * (1 + max(sectors | last.touched[buffer]))
+            fetched = _SECTOR_BYTES * len(sectors) * math.prod(grid)
+            moved += min(size, fetched) if size <= _CACHED_BYTES else fetched
+        return moved
+
+    def _pointers(self, arguments):
+        return sorted(value for name, value in arguments.items() if self.parameters[name].startswith("*"))
 
     def _interpret(self, grid, programs, arguments, constants, traffic):
         for name in self.multiples_of_16 & arguments.keys():
@@ -62,26 +74,29 @@ class Kernel:
 class Sectors:
     """What one program reads and writes, in the units that a card fetches. A strided access pays for the gaps."""
 
-    def __init__(self):
-        self.touched = set()
+    def __init__(self, pointers):
+        self._pointers = pointers
+        self.touched = defaultdict(set)
+        """By the access and the buffer's address."""
 
     def note(self, access, pointers, mask):
-        self.touched.update((access, sector) for sector in numpy.unique(_addresses(pointers, mask) // _SECTOR_BYTES))
+        if (addresses := _addresses(pointers, mask)).size:
+            start = _buffer_of(addresses, self._pointers)
+            self.touched[access, start].update(numpy.unique((addresses - start) // _SECTOR_BYTES).tolist())
 
 
 class Traffic:
     """The memory that one launch touches. A byte counts once if it is read, and once if it is written."""
 
     def __init__(self, pointers):
-        self._pointers = sorted(pointers)
+        self._pointers = pointers
         self._touched = {}
 
     def note(self, access, pointers, mask):
         addresses = _addresses(pointers, mask)
         if addresses.size:
             size = max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
-            assert addresses.min() >= self._pointers[0], "a kernel reaches below its buffers"
-            start = self._pointers[bisect.bisect(self._pointers, addresses.min()) - 1]
+            start = _buffer_of(addresses, self._pointers)
             indices = (addresses - start) // size
             touched = self._touched.get((access, start, size), numpy.zeros(0, bool))
             if indices.max() >= touched.size:
@@ -100,6 +115,11 @@ class Traffic:
 
 def _addresses(pointers, mask):
     return pointers.data[numpy.broadcast_to(mask.data, pointers.data.shape)].astype(numpy.int64)
+
+
+def _buffer_of(addresses, pointers):
+    assert addresses.min() >= pointers[0], "a kernel reaches below its buffers"
+    return pointers[bisect.bisect(pointers, addresses.min()) - 1]
 
 
 def _in_fewer_programs(grid, constants, most):

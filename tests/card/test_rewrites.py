@@ -5,9 +5,8 @@ import torch
 from torch.fx import GraphModule
 from torch.nn import functional
 
-from card import blocks
+from card import table
 from card.blocks import Block
-from card.device import Card
 from comfyui_kiln.backends.inductor.flags import GPU_REWRITES
 from comfyui_kiln.backends.inductor.gpu import forms
 from comfyui_kiln.backends.inductor.gpu.rewrites import rewrite
@@ -102,19 +101,9 @@ def test_compiled_norms_and_products_bear_16_bits_and_a_large_mean(card):
     assert {kernel.name for kernel in counts.kernels if kernel.programs is None} == {"bmm", "mm"}
 
 
-FULL_SIZE = {
-    "group_norm": (blocks.vae, {"channels": 128, "out_channels": 128, "height": 256, "width": 256}),
-    "channels_last": (blocks.vae, {"channels": 512, "out_channels": 256, "height": 96, "varying": ((2, 3),)}),
-    "pointwise": (blocks.unet_transformer, {"channels": 320, "heads": 8, "height": 64, "width": 64, "context": 768}),
-    "patches": (blocks.unet_res, {"channels": 1280, "out_channels": 1280, "height": 16, "width": 16}),
-}
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FULL_SIZE)
-def test_a_rewrite_saves_bytes_at_full_size(name):
-    make, sizes = FULL_SIZE[name]
-    block = make(**sizes, dtype=HALF)
-    with Card(computes=False) as card:
-        on, off = (card.steady_counts(block, flags) for flags in ([], [f"rewrite.{name}=false"]))
-    assert on.bytes_moved < off.bytes_moved
+@pytest.mark.parametrize("case", table.CASES)
+def test_at_full_size_an_artifact_and_each_rewrite_save_bytes(case):
+    eager, compiled, without_rewrite = table.measure(case)
+    assert compiled.launches < eager.launches
+    assert all(compiled.bytes_moved < other.bytes_moved for other in (eager, without_rewrite) if other)

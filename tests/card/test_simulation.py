@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from card.blocks import Block
-from card.device import CUDA, STREAM
+from card.device import CUDA, STREAM, Card
 
 pytestmark = pytest.mark.torch_internals
 
@@ -47,6 +47,14 @@ def test_a_wrong_address_is_refused(card, double):
         freed = torch.empty(SIZE, device=CUDA).data_ptr()
         with pytest.raises(AssertionError, match="freed"):
             double(freed, roomy)
+
+
+def test_the_estimate_for_large_sizes_charges_a_strided_read_for_its_gaps():
+    """Each number that is read has a sector to itself, and the small vector stays in the cache."""
+    rows, width = 1024, 64
+    block = Block(lambda x, y: [x[..., 0] + y], [torch.empty(rows, width, 8), torch.empty(width)])
+    with Card(computes=False) as card:
+        assert card.steady_counts(block).bytes_moved == rows * width * (32 + 4) + 4 * width
 
 
 def test_torchs_ops_are_counted(card):
