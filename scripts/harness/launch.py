@@ -38,9 +38,15 @@ def install_packs(folder: Path, *, kiln: bool, extra_packs: Sequence[Path]) -> N
 
 
 def start_comfyui(
-    folder: Path, port: int, models: Path, flags: Sequence[str], env: Mapping[str, str], log: Path
+    python: Sequence[str],
+    folder: Path,
+    port: int,
+    models: Path,
+    flags: Sequence[str],
+    env: Mapping[str, str],
+    log: Path,
 ) -> subprocess.Popen[bytes]:
-    command = [sys.executable, str(comfyui_path() / "main.py"), "--listen", HOST, "--port", str(port)]
+    command = [*python, str(comfyui_path() / "main.py"), "--listen", HOST, "--port", str(port)]
     command += [*_folder_flags(folder, models), "--disable-api-nodes", "--disable-auto-launch"]
     if not has_gpu():
         command.append("--cpu")
@@ -88,9 +94,7 @@ def _link(target: Path, link: Path) -> None:
     if target.is_file():
         shutil.copy(target, link)
     elif sys.platform == "win32":
-        import _winapi
-
-        # A symbolic link would need administrator rights.
-        _winapi.CreateJunction(str(target), str(link))
+        # A symbolic link would need administrator rights, and Wine has no junctions.
+        shutil.copytree(target, link, ignore=shutil.ignore_patterns(".*", "__pycache__", "tests", "docs"))
     else:
         link.symlink_to(target)

@@ -4,6 +4,7 @@ import contextlib
 import math
 import socket
 import subprocess
+import sys
 import time
 import urllib.error
 import urllib.request
@@ -46,6 +47,7 @@ class ComfyServer:
         kiln: bool = True,
         extra_packs: Sequence[Path] = (),
         models: Path = MODELS_FOLDER,
+        python: Sequence[str] = (sys.executable,),
     ) -> None:
         self.folder = folder.resolve()
         self.port = free_port()
@@ -56,7 +58,7 @@ class ComfyServer:
         self._descendants: list[psutil.Process] = []
         install_packs(self.folder, kiln=kiln, extra_packs=extra_packs)
         variables = {name: str(value) for name, value in (env or {}).items()}
-        self._process = start_comfyui(self.folder, self.port, self._models, flags, variables, self._log)
+        self._process = start_comfyui(python, self.folder, self.port, self._models, flags, variables, self._log)
         try:
             self._wait_until_listening()
             self._events = EventLog(f"{self.url}/ws?clientId={self._client_id}")

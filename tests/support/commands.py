@@ -7,7 +7,7 @@ import sys
 from locations import GENERATED, PACK_ROOT, comfyui_path
 
 
-def kiln_command(*arguments, env=None):
+def kiln_command(*arguments, env=None, python=(sys.executable,)):
     variables = {
         **{name: value for name, value in os.environ.items() if not name.startswith("KILN_")},
         "KILN_INTERMEDIATES": os.environ.get("KILN_INTERMEDIATES", ""),
@@ -16,7 +16,7 @@ def kiln_command(*arguments, env=None):
         **(env or {}),
     }
     return subprocess.run(
-        [sys.executable, PACK_ROOT, *map(str, arguments)],
+        [*python, PACK_ROOT, *map(str, arguments)],
         env={name: str(value) for name, value in variables.items()},
         capture_output=True,
         encoding="utf-8",
