@@ -2,7 +2,9 @@
 
 import logging
 import operator
+import types
 from collections.abc import Callable, Hashable, Sequence
+from importlib.abc import SourceLoader
 from typing import Any
 
 import torch
@@ -17,6 +19,19 @@ _MOST_PLANS = 64
 Wrapper = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 
 log = logging.getLogger("kiln")
+
+
+class _PlanLoader(SourceLoader):
+    """A plan is imported as its wrapper is, but has no file."""
+
+    def __init__(self, source: str) -> None:
+        self._source = source
+
+    def get_filename(self, fullname: str) -> str:
+        return "<launch plan>"
+
+    def get_data(self, path: str) -> bytes:
+        return self._source.encode()
 
 
 def _aligned(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -70,7 +85,8 @@ def _prepare(call: Wrapper, inputs: list[torch.Tensor], allocator: str) -> Wrapp
     if uses_cudnn(inputs[0]):
         plan_convolutions(traced)
     source, constants = write_plan(traced)
-    names = {**call.__globals__, **_HELPERS, **constants}
-    exec(compile(source, "<launch plan>", "exec"), names)
-    plan: Wrapper = names["plan"]
+    module = types.ModuleType("kiln_launch_plan")
+    vars(module).update({**call.__globals__, **_HELPERS, **constants, "__name__": module.__name__})
+    _PlanLoader(source).exec_module(module)
+    plan: Wrapper = module.plan
     return plan
