@@ -19,7 +19,7 @@ from .attention import SCHEMA, result_like, run_chosen_kernel
 Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, float | None], torch.Tensor]
 
 COMFYUI = "comfyui"
-_MARGIN = 0.9
+MARGIN = 0.9
 """Another kernel must take less than this share of the time of ComfyUI's, so that noise decides nothing."""
 _ROUNDS = 3
 _ROUND_MS = 2.0
@@ -53,9 +53,9 @@ KERNELS: dict[str, Kernel] = {"flash": _flash, "cudnn": _cudnn, "efficient": _ef
 class Notes(Protocol):
     """Where choices outlast the process, so that a seed gives the same bits after a restart."""
 
-    def attention_kernel(self, case: str) -> str | None: ...
+    def chosen_kernel(self, case: str) -> str | None: ...
 
-    def note_attention_kernel(self, case: str, kernel: str) -> None: ...
+    def note_chosen_kernel(self, case: str, kernel: str) -> None: ...
 
 
 @functools.cache
@@ -110,12 +110,12 @@ class Chooser:
             return None
         trial = _Trial(q, k, v, scale, expected)
         about = f"{torch.cuda.get_device_name(q.device)}, torch {torch.__version__}, {case}"
-        remembered = self.notes.attention_kernel(about) if self.notes else None
+        remembered = self.notes.chosen_kernel(about) if self.notes else None
         if remembered == COMFYUI or (remembered in names and trial.is_right(remembered)):
             return remembered
         name = trial.fastest(names)
         if self.notes and not trial.lacked_memory:
-            self.notes.note_attention_kernel(about, name)
+            self.notes.note_chosen_kernel(about, name)
         return name
 
 
@@ -126,6 +126,17 @@ def _able_kernels(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[str
     call = cuda.SDPAParams(q, k, v, None, 0.0, False, False)
     able = cuda.can_use_flash_attention, cuda.can_use_cudnn_attention, cuda.can_use_efficient_attention
     return [name for name, is_able in zip(KERNELS, able, strict=False) if is_able(call)]
+
+
+def milliseconds(run: Callable[[], torch.Tensor | None], repeats: int) -> float:
+    """Of one run, by the card's clock. Infinite if it gives no result."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    if any(run() is None for _ in range(repeats)):
+        return math.inf
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / repeats
 
 
 class _Trial:
@@ -158,16 +169,10 @@ class _Trial:
             times = {name: min(each[name] for each in rounds) for name in times}
         log.debug("Kiln: attention on %s takes, in ms: %s", tuple(self._expected.shape), times)
         best = min(times, key=times.__getitem__)
-        return best if times[best] < _MARGIN * times[self._usual] else self._usual
+        return best if times[best] < MARGIN * times[self._usual] else self._usual
 
     def _milliseconds(self, name: str, repeats: int) -> float:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()
-        if any(self._run(name) is None for _ in range(repeats)):
-            return math.inf
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / repeats
+        return milliseconds(functools.partial(self._run, name), repeats)
 
     def _run(self, name: str) -> torch.Tensor | None:
         try:

@@ -94,28 +94,25 @@ class TrialPlan(TypedDict):
     """At the build's own sizes too."""
 
 
-class TrialTask(TypedDict):
+class ArtifactTask(TypedDict):
     request: Request
     backend: str
     handle: dict[str, Any]
     """Of the artifact that lies in the job's folder."""
+    int8_copies: list[int]
+
+
+class TrialTask(ArtifactTask):
     trial: TrialPlan
     precision: str
 
 
-class TimingTask(TypedDict):
-    request: Request
-    backend: str
-    handle: dict[str, Any]
-    """Of the artifact that lies in the job's folder."""
+class TimingTask(ArtifactTask):
     shares_weights: bool
     """Whether the weights may overlap in memory."""
 
 
-class RehearsalTask(TypedDict):
-    request: Request
-    backend: str
-    handle: dict[str, Any]
+class RehearsalTask(ArtifactTask):
     rehearsed_shapes: list[list[int]]
     """Of the inputs."""
 

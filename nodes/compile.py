@@ -139,6 +139,12 @@ class KilnOptions(io.ComfyNode):
                     optional=True,
                     tooltip="On a GPU, high tunes kernels. Those builds take longer, and need the card.",
                 ),
+                io.Combo.Input(
+                    "attention",
+                    options=list(widget_values.ATTENTIONS),
+                    optional=True,
+                    tooltip="int8 runs attention in 8 bits, by comfy-kitchen or SageAttention. The picture changes.",
+                ),
             ],
             outputs=[OPTIONS.Output(display_name="options")],
         )

@@ -10,6 +10,7 @@ MODES = ("background", "wait")
 ON_FAILURE = ("fallback", "error")
 PRECISIONS = ("model", "bf16", "fp16", "int8")
 EFFORTS = ("normal", "high")
+ATTENTIONS = ("model", "int8")
 SHAPES = (AUTO, "static", "dynamic")
 DEFAULT_TIMEOUT_S = 600
 LEAST_MEMORY_GB = 0.1
@@ -23,6 +24,7 @@ class Options:
     precision: str = PRECISIONS[0]
     shapes: str = SHAPES[0]
     effort: str = EFFORTS[0]
+    attention: str = ATTENTIONS[0]
 
     def __post_init__(self) -> None:
         if not (self.memory_gb == 0 or self.memory_gb >= LEAST_MEMORY_GB):

@@ -21,7 +21,7 @@ TORCHAUDIO = "torchaudio==2.11.1"
 # Before this torch, torchaudio imports only beside the torch of its own number.
 TORCHAUDIO_FITS_FROM = (2, 11)
 NEWEST = "newest"
-TEST_TOOLS = ["pytest==9.2.0", "pytest-xdist==3.9.0", "hypothesis==6.178.0"]
+TEST_TOOLS = ["pytest==9.2.0", "pytest-xdist==3.9.0", "hypothesis==6.178.0", "gguf==0.19.0"]
 OTHER_TOOLS = ["ruff==0.17.8", "mypy==2.5.0", "types-psutil", "import-linter==2.18", "playwright==1.66.1"]
 COMPILERS = ["iree-base-compiler==3.14.0", "iree-base-runtime==3.14.0"]
 # ComfyUI 0.3.75 imports it without listing it.

@@ -11,6 +11,8 @@ Layout = tuple[list[int], str]
 
 _SHIFT = 256
 """Elements between the starts of two weights that share memory. It keeps them aligned, and their values apart."""
+_SMALL_FLOATS = 0x8F
+"""The bits of a packed byte that may be set. Wherever a float lies among such bytes, it is small."""
 
 
 def random_tensors(layouts: Sequence[Layout], device: torch.device, *, weights: bool) -> list[torch.Tensor]:
@@ -18,6 +20,10 @@ def random_tensors(layouts: Sequence[Layout], device: torch.device, *, weights: 
     tensors = []
     for shape, name in layouts:
         dtype = getattr(torch, name)
+        if weights and dtype in (torch.int8, torch.uint8):
+            values = torch.randint(-127, 128, shape, dtype=torch.int8, device=device, generator=generator)
+            tensors.append(values if dtype == torch.int8 else values.view(dtype).bitwise_and_(_SMALL_FLOATS))
+            continue
         if not dtype.is_floating_point:
             tensors.append(torch.full(shape, dtype == torch.bool, dtype=dtype, device=device))
             continue

@@ -9,6 +9,7 @@ import torch
 from .. import backends
 from ..backends.described_card import answering_for
 from ..contract import Uncompilable, messages
+from ..contract.comparison import ROUNDING_LAYERS
 from .cut import cut_out, operations
 from .precision import lower_precision
 from .size_guards import size_guards
@@ -47,12 +48,14 @@ def _build(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], Non
         # A decline is kept for good, so any other error is a failure, which a retry forgets.
         return {"guards": trace.guards(), "declined": str(reason)}
     called = _called_back(program)
-    if called and not backends.backend(task["backend"]).recipes(trace.device, task["target"])[0].calls_back:
-        return {"guards": trace.guards(), "declined": f"this backend cannot call {called}", "calls_back": True}
+    needs = called or ("the kernels of quantised layers" if trace.has_packed_layers else None)
+    if needs and not backends.backend(task["backend"]).recipes(trace.device, task["target"])[0].calls_back:
+        return {"guards": trace.guards(), "declined": f"this backend cannot call {needs}", "calls_back": True}
     casts = trace.casts(program)
     precision = task.get("precision", "model")
-    lower_precision(program, precision)
-    tensors, input_count = [*trace.inputs, *trace.weights], len(trace.inputs)
+    input_count = len(trace.inputs)
+    copies = lower_precision(program, precision, input_count)
+    tensors = [*trace.inputs, *trace.weights_for_program(copies)]
     (folder / messages.OPERATIONS).write_text(str(len(operations(program))), encoding="utf-8")
     if task["cut"] is not None:
         program, tensors, expected = cut_out(program, tensors, *task["cut"], trace.tensor_mode)
@@ -68,7 +71,8 @@ def _build(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], Non
     if task["target"] is None and card is None:
         on_stage("trial")
         backend = backends.backend(task["backend"])
-        first_run(backend, artifact, handle, tensors[:input_count], tensors[input_count:], expected, precision)
+        allowed = ROUNDING_LAYERS if trace.has_rounding_layers else precision
+        first_run(backend, artifact, handle, tensors[:input_count], tensors[input_count:], expected, allowed)
 
     sizes = size_guards(program, [tensor.shape for tensor in tensors[:input_count]]) if any(task["dynamic"]) else []
     return {
@@ -76,9 +80,11 @@ def _build(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], Non
         "recipe": task["recipe"],
         "handle": handle,
         "casts": casts,
+        "int8_copies": copies,
+        "has_packed_layers": trace.has_packed_layers,
         "calls_back": called is not None,
         **trace.results,
-        **({"trial": plan_trial(program, request, sizes)} if card and task["cut"] is None else {}),
+        **({"trial": plan_trial(program, request, sizes, copies)} if card and task["cut"] is None else {}),
     }
 
 

@@ -21,9 +21,10 @@ def run(task: messages.RehearsalTask, folder: Path, on_stage: Callable[[str], No
     trace = Trace(request, shares_weights=True)
     backend = backends.backend(task["backend"])
     program = backend.load(folder / messages.ARTIFACT, task["handle"], trace.device)
-    expected = program([*trace.inputs, *trace.weights])
+    weights = trace.weights_for_program(task["int8_copies"])
+    expected = program([*trace.inputs, *weights])
     stream, pool = torch.cuda.Stream(trace.device), torch.cuda.graph_pool_handle()
-    graph = record(program, Buffers.like(trace.inputs, expected), trace.weights, stream, pool)
+    graph = record(program, Buffers.like(trace.inputs, expected), weights, stream, pool)
     # The second replay takes its memory anew, and the end of a graph is a way to abort too.
     for _ in range(2):
         if all_finite(expected):

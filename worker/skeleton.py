@@ -11,6 +11,7 @@ from ..backends.opaque_linear import Layer, opaque_linear
 from ..contract.values import OPAQUE, Spec, decode, dtype_name, frozen, resolve
 from .examples import random_tensors
 from .options import Hidden
+from .packed_layer import PackedLinear
 
 Slot = tuple[dict[str, Any], str]
 
@@ -65,6 +66,13 @@ class Skeleton:
         for (table, name), weight in zip(self._slots, weights, strict=True):
             table[name] = weight
 
+    def plausible(self, weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """These random weights, with the scales that quantised layers need."""
+        return [
+            owner.plausible(name, weight) if isinstance(owner, PackedLinear) else weight
+            for owner, (_, name), weight in zip(self.owners, self._slots, weights, strict=True)
+        ]
+
     def state(self) -> list[dict[str, int]]:
         """Differs after a call that stored something on the block."""
         tables = [table for part in self.module.modules() for table in (vars(part), part._buffers, part._parameters)]
@@ -76,6 +84,8 @@ class Skeleton:
             layer = _OpaqueLinear(number, description)
             self.opaque_layers.append(functools.partial(_random_linear, self._matrices, number, layer.out_features))
             return layer
+        if "packed" in description:
+            return self._build_packed(description, path)
         cls = resolve(*description["class"])
         if not issubclass(cls, torch.nn.Module):
             raise TypeError(f"{cls.__name__} is not a module")
@@ -100,3 +110,11 @@ class Skeleton:
         for name, child in description["children"]:
             module._modules[name] = child and self._build(child, f"{path}.{name}".lstrip("."))
         return module
+
+    def _build_packed(self, description: dict[str, Any], path: str) -> PackedLinear:
+        layer = PackedLinear(description)
+        self._slots += [(layer.tensors, name) for name in layer.tensors]
+        self.owners += [layer] * len(layer.tensors)
+        if description.get("adapted"):
+            vars(layer)["forward"] = functools.partial(_with_adapter, layer.forward, path)
+        return layer

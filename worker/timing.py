@@ -23,12 +23,13 @@ def run(task: messages.TimingTask, folder: Path, on_stage: Callable[[str], None]
     trace.run_eager()
     backend = backends.backend(task["backend"])
     program = backend.load(folder / messages.ARTIFACT, task["handle"], trace.device)
+    weights = trace.weights_for_program(task["int8_copies"])
     eager_s: list[float] = []
     compiled_s: list[float] = []
     with trace.eager() as eager:
         while len(eager_s) < _ROUNDS.start or (len(eager_s) < _ROUNDS.stop and sum(eager_s) < _ENOUGH_S):
             eager_s.append(_seconds(eager, trace.device))
-            compiled_s.append(_seconds(lambda: program([*trace.inputs, *trace.weights]), trace.device))
+            compiled_s.append(_seconds(lambda: program([*trace.inputs, *weights]), trace.device))
     backend.release_memory()
     return {"eager_s": min(eager_s), "compiled_s": min(compiled_s)}
 

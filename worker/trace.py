@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from ..backends.int8 import with_int8_copies
 from ..backends.opaque_linear import CALL_LAYERS
 from ..contract import Uncompilable
 from ..contract.carry import Position, Window, find_carry, with_carry
@@ -19,6 +20,7 @@ from .attribute_watch import AttributeWatch
 from .code_watch import CodeWatch
 from .examples import empty_tensors, random_tensors, shared_weights
 from .options import Reads, ValueNeeded
+from .packed_layer import PackedLinear
 from .size_guards import formula_in_sizes
 from .skeleton import Skeleton
 from .stand_ins import StandIns
@@ -60,6 +62,11 @@ class Trace:
         self._call = request["call"]
         self._takes_indices = any(tensor.dtype in (torch.int32, torch.int64) for tensor in self.inputs)
         self._skeleton = Skeleton(request["skeleton"])
+        if not is_fake:
+            self.weights = self._skeleton.plausible(self.weights)
+        packed = [owner for owner in self._skeleton.owners if isinstance(owner, PackedLinear)]
+        self.has_packed_layers = bool(packed)
+        self.has_rounding_layers = any(layer.rounds_input for layer in packed)
         CALL_LAYERS.set(self._skeleton.opaque_layers)
         # An attention override would miss what the server sets only after the call.
         self._reads = Reads(request["options"], may_write=not request["opaque_attention"])
@@ -114,6 +121,10 @@ class Trace:
         if self._is_fake:
             refuse_open_choice(exported)
         return exported
+
+    def weights_for_program(self, int8_copies: Sequence[int]) -> list[torch.Tensor]:
+        with self.tensor_mode:
+            return with_int8_copies([*self.inputs, *self.weights], int8_copies)[len(self.inputs) :]
 
     def guards(self) -> Guards:
         return {

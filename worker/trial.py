@@ -8,7 +8,7 @@ import torch
 
 from .. import backends
 from ..contract import messages
-from ..contract.comparison import all_finite, compare
+from ..contract.comparison import ROUNDING_LAYERS, all_finite, compare
 from .errors import MismatchError
 from .trace import Trace
 
@@ -22,9 +22,9 @@ def run(task: messages.TrialTask, folder: Path, on_stage: Callable[[str], None])
     trace = Trace(request, shares_weights=True)
     expected = trace.run_eager()
     backend = backends.backend(task["backend"])
-    first_run(
-        backend, folder / messages.ARTIFACT, task["handle"], trace.inputs, trace.weights, expected, task["precision"]
-    )
+    weights = trace.weights_for_program(task["int8_copies"])
+    allowed = ROUNDING_LAYERS if trace.has_rounding_layers else task["precision"]
+    first_run(backend, folder / messages.ARTIFACT, task["handle"], trace.inputs, weights, expected, allowed)
     return {}
 
 

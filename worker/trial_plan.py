@@ -26,7 +26,12 @@ _Values = dict[Any, Any]
 """By a graph's symbols, their sizes."""
 
 
-def plan_trial(program: torch.export.ExportedProgram, request: Request, conditions: Sequence[Condition]) -> TrialPlan:
+def plan_trial(
+    program: torch.export.ExportedProgram,
+    request: Request,
+    conditions: Sequence[Condition],
+    int8_copies: Sequence[int] = (),
+) -> TrialPlan:
     """`conditions` are the artifact's size guards. One of exact sizes can only be tried at those."""
     graph = _Graph(program, request["inputs"])
     values = graph.examples
@@ -36,6 +41,7 @@ def plan_trial(program: torch.export.ExportedProgram, request: Request, conditio
             break
         values = smaller
     weights = _bytes([pool for pool, _ in weight_pools(request["weights"])]) + graph.opaque_weight_bytes()
+    weights += sum(math.prod([*request["inputs"], *request["weights"]][at][0]) for at in int8_copies)
     return {
         "shapes": graph.shapes(values),
         "trial_bytes": weights + graph.activation_bytes(values),

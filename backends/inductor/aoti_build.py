@@ -28,6 +28,8 @@ def _cache_without_spaces() -> Iterator[None]:
 
 def build_aoti(job: Build) -> Handle:
     job.on_stage("compile")
+    # A lowered precision may have changed the inputs since the export.
+    job.program.example_inputs = tuple(job.inputs), {}
     with _cache_without_spaces():
         torch._inductor.aoti_compile_and_package(job.program, package_path=str(job.folder / _PACKAGE_FILE))
     return {"package": _PACKAGE_FILE}

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-REWRITES = ("linear", "int8_linear", "convolution", "attention", "gelu", "widen")
-GPU_REWRITES = ("group_norm", "pointwise", "patches", "channels_last", "fastest_attention")
+REWRITES = ("linear", "packed_linear", "int8_linear", "convolution", "attention", "gelu", "widen")
+GPU_REWRITES = ("group_norm", "pointwise", "patches", "channels_last", "fastest_attention", "int8_kernels")
 
 _REWRITE_DEFAULTS = {f"rewrite.{name}": False for name in (*REWRITES, *GPU_REWRITES)}
 _WORDS = {"true": True, "false": False, "none": None}

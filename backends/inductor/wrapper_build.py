@@ -15,6 +15,7 @@ from .cpp import Compiler
 from .cpu.library import compile_kernels
 from .cpu.rewrites import rewrite
 from .flags import REWRITES
+from .gpu.int8_build import Int8Kernels
 from .gpu.rewrites import rewrite as rewrite_for_gpu
 from .processor import this_processor
 from .triton_build import compile_triton
@@ -51,8 +52,11 @@ def build_wrapper(job: Build, rewrites: Collection[str], is_planned: bool = True
     on_cpu = job.inputs[0].device.type == "cpu"
     with Compiler() as compiler:
         job.on_stage("compile: lower")
+        int8 = Int8Kernels(job.inputs[0].device)
         if not on_cpu:
             rewrite_for_gpu(graph, rewrites)
+            if "int8_kernels" in rewrites:
+                int8.rewrite(graph)
         is_rewritten = on_cpu and rewrite(graph, [name for name in rewrites if name in REWRITES], this_processor())
         tuned = compile_kernels(compiler, this_processor()) if is_rewritten else None
         header = compiler.prefix_header() if on_cpu else None
@@ -61,13 +65,14 @@ def build_wrapper(job: Build, rewrites: Collection[str], is_planned: bool = True
         job.on_stage("compile: kernels")
         fused = compiler.fused_library(source.cpp, header) if source.kernels else None
         on_gpu = [compile_triton(name, code, job.folder) for name, code in source.triton.items()]
-        python = "\n".join([*(launcher for _, launcher in on_gpu), source.python, _planning(job) if is_planned else ""])
+        launchers = [*(launcher for _, launcher in on_gpu), int8.build(job.folder)]
+        python = "\n".join([*launchers, source.python, _planning(job) if is_planned else ""])
         (job.folder / WRAPPER_FILE).write_text(python, encoding="utf-8")
         return {
             "kernels": source.kernels,
             "fused": fused and _copy_library(fused.result(), job.folder, "fused"),
             "tuned": tuned and _copy_library(tuned.result(), job.folder, "tuned"),
-            "binaries": [binary for binary, _ in on_gpu],
+            "binaries": [*(binary for binary, _ in on_gpu), *int8.binaries],
         }
 
 
@@ -90,7 +95,8 @@ def _lower(graph: torch.fx.GraphModule, folder: Path) -> WrapperSource:
     defined = getattr(lowering.wrapper_code, "kernel_sources", {})
     gpu_kernels = {name: source for name, (_, source) in defined.items()}
     dtypes = {buffer.get_name(): str(buffer.get_dtype()) for buffer in lowering.buffers if buffer.has_tensor_output()}
-    return split_module(generated, {*wrapper_globals(), *lowering.constants}, gpu_kernels, dtypes)
+    provided = {*wrapper_globals(), *lowering.constants, "kiln_int8_product", "kiln_int8_fastest"}
+    return split_module(generated, provided, gpu_kernels, dtypes)
 
 
 def _copy_library(built: Path, folder: Path, stem: str) -> str:

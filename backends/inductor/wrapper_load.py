@@ -12,9 +12,11 @@ import torch
 from ..attention import call_as_the_block_did, run_chosen_kernel
 from ..fastest_attention import CHOOSER
 from ..interface import Handle, Program
+from ..kitchen_linear import multiply as multiply_in_kitchen
 from ..opaque_call import call_out
 from ..opaque_linear import call_layer
 from .cpu.calls import NAMESPACE, Kernels
+from .gpu.int8_choice import Int8Chooser
 from .library import Entry, open_library, step_runner
 from .plan.planned import planned
 from .pool import POOL
@@ -58,6 +60,7 @@ def wrapper_globals() -> dict[str, Any]:
         # Kiln's ops are Python, and a way through torch's dispatcher and back takes longer than a kernel's launch.
         "kiln_attention": run_chosen_kernel,
         "kiln_attention_fastest": CHOOSER.attend,
+        "kiln_kitchen_linear": multiply_in_kitchen,
         "kiln_opaque_attention": call_as_the_block_did,
         "kiln_opaque_call": call_out,
         "kiln_opaque_linear": call_layer,
@@ -71,8 +74,9 @@ def _gpu_globals(folder: Path, binaries: list[dict[str, Any]], device: torch.dev
     functions = {}
     with torch.cuda.device(device):
         for binary in binaries:
+            symbol = binary.get("symbol", binary["name"])
             *_, functions[binary["name"]], _registers, _spills = launcher._load_kernel(
-                str(folder / binary["file"]), binary["name"], binary["shared_bytes"], torch.cuda.current_device()
+                str(folder / binary["file"]), symbol, binary["shared_bytes"], torch.cuda.current_device()
             )
     return {"gpu_functions": functions, "launch_on_gpu": launcher._launch_kernel}
 
@@ -89,7 +93,7 @@ def load_wrapper(folder: Path, handle: Handle, device: torch.device) -> Program:
         names[NAMESPACE] = Kernels(folder / handle["tuned"])
         names["run_steps"] = names[NAMESPACE].run_steps
     if handle["binaries"]:
-        names.update(_gpu_globals(folder, handle["binaries"], device))
+        names.update(_gpu_globals(folder, handle["binaries"], device), kiln_int8_fastest=Int8Chooser(names).multiply)
     if (folder / CONSTANTS_FILE).exists():
         names.update(torch.load(folder / CONSTANTS_FILE, weights_only=True))
     _WrapperLoader(module.__name__, str(folder / WRAPPER_FILE)).exec_module(module)

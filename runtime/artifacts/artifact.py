@@ -47,6 +47,9 @@ class Artifact:
         self.calls_back: bool = entry.meta.get("calls_back", False)
         """Whether the block needs Python. With `declined`, another backend may still compile it."""
         self.casts: Casts = entry.meta.get("casts", {})
+        self.int8_copies: list[int] = entry.meta.get("int8_copies", [])
+        """The positions of the weights that its program takes in 8 bits."""
+        self.takes_stored_weights = not (self.int8_copies or entry.meta.get("has_packed_layers"))
         self.written: list[int] = entry.meta.get("written", [])
         self.returned: Spec = frozen(entry.meta.get("returned", ()))
         self.program: backends.Program | None = None

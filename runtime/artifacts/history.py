@@ -107,10 +107,10 @@ class History:
     def note_speedup(self, entry: Entry, speedup: float) -> None:
         self._write(_TIMED, entry.id, {"speedup": speedup}, local=True)
 
-    def attention_kernel(self, case: str) -> str | None:
+    def chosen_kernel(self, case: str) -> str | None:
         return (self._read(_ATTENTION, case) or {}).get("kernel")
 
-    def note_attention_kernel(self, case: str, kernel: str) -> None:
+    def note_chosen_kernel(self, case: str, kernel: str) -> None:
         self._write(_ATTENTION, case, {"kernel": kernel}, local=True)
 
     def failures(self) -> list[Failure]:

@@ -1,5 +1,6 @@
 """Attaches Kiln to a model patcher, through ComfyUI's own wrappers."""
 
+import logging
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,6 +11,7 @@ from .. import host
 from ..dispatch import foreign_code
 from ..dispatch.run import Run
 from ..engine import engine
+from ..failure import KilnError
 from ..options import NodeOptions
 from .attachment import Attachment
 from .controlnet import finish_open_runs
@@ -26,6 +28,8 @@ def wrap_model(patcher: Any, node: NodeOptions) -> Any:
     if engine().settings.mode == "off":
         return patcher
     clone, sampling = unwrapped(patcher), _Sampling(node)
+    if node.options is not None and node.options.attention == "int8":
+        _use_int8_attention(clone.model_options["transformer_options"], node)
     clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, _KEY, sampling.sample)
     clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, _KEY, sampling.apply)
     return clone
@@ -36,7 +40,23 @@ def unwrapped(patcher: Any) -> Any:
     clone = patcher.clone()
     for kind in (WrappersMP.OUTER_SAMPLE, WrappersMP.APPLY_MODEL):
         clone.remove_wrappers_with_key(kind, _KEY)
+    options = clone.model_options["transformer_options"]
+    if host.OVERRIDE in options and options[host.OVERRIDE] is host.int8_attention():
+        del options[host.OVERRIDE]
     return clone
+
+
+def _use_int8_attention(options: dict[str, Any], node: NodeOptions) -> None:
+    """A kernel that another node has chosen stays."""
+    if (override := host.int8_attention()) is not None:
+        options.setdefault(host.OVERRIDE, override)
+        return
+    cause = (
+        "8-bit attention needs an NVIDIA card, and a ComfyUI whose comfy-kitchen has it or the package sageattention"
+    )
+    if node.on_failure == "error":
+        raise KilnError(f"Kiln: {cause}.")
+    logging.getLogger("kiln").warning("Kiln: attention stays in the model's precision: %s.", cause)
 
 
 class _Sampling(Attachment):
@@ -92,4 +112,7 @@ class _Sampling(Attachment):
         workload = (type(model).__name__, x.shape, getattr(c_crossattn, "shape", None))
         is_wrapped = any(key != _KEY for kind in _WITHIN_A_STEP for key in wrappers.get(kind, ()))
         is_repeatable = not (is_wrapped or foreign_code.is_in_options(options))
-        return runs[model].run_step(model, step, workload, is_repeatable=is_repeatable, aside=aside)
+        keeps_weights = not getattr(getattr(executor.class_obj, "current_patcher", None), "hook_patches", True)
+        return runs[model].run_step(
+            model, step, workload, is_repeatable=is_repeatable, aside=aside, keeps_weights=keeps_weights
+        )

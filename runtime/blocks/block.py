@@ -14,12 +14,16 @@ from ...contract import Uncompilable, digest
 from ...contract.code import is_stock
 from ...contract.messages import Casts
 from ...contract.objects import inner_code
+from ...contract.packing import Packing
 from ...contract.values import OPAQUE, Spec, encode_or_opaque, reference
 from .. import host
 from .capture import layer_kind, may_multiply_its_own_way, weight_names
+from .packed import PackedLayer, is_patched, packed_layer
 from .snapshot import Snapshot, class_settings, class_tables, is_setting
 from .swap import Forward, unswapped
 from .weights import Weights
+
+Packs = Callable[[Packing], bool] | None
 
 _NUMBERING = re.compile(r"(layer|block)_(id|idx|index|num)")
 
@@ -49,13 +53,30 @@ def _replaced_by(function: Any) -> str:
     return "one of ComfyUI's nodes" if is_stock(function) else "another pack"
 
 
+def _packed_layers(
+    module: nn.Module, dtype: torch.dtype, device: torch.device, packs: Callable[[Packing], bool]
+) -> dict[nn.Module, PackedLayer]:
+    layers = (packed_layer(part, dtype, device) for part in module.modules() if layer_kind(part) == "Linear")
+    known = [each for each in layers if each is not None]
+    # All or none, so that it makes no difference to the artifact which layers a LoRA touches.
+    if any(each.packing is None and is_patched(each.layer) for each in known):
+        return {}
+    return {each.layer: each for each in known if each.packing is not None and packs(each.packing)}
+
+
 class Block:
     def __init__(
-        self, module: nn.Module, dtype: torch.dtype, device: torch.device, forward: Forward | None = None
+        self,
+        module: nn.Module,
+        dtype: torch.dtype,
+        device: torch.device,
+        forward: Forward | None = None,
+        packs: Packs = None,
     ) -> None:
         """`dtype` and `device` are those of its inputs, by which some layers choose how they multiply.
 
         `forward` is what Kiln is called in place of. Whatever has wrapped the module since runs around Kiln.
+        `packs` tells which quantised layers may give the artifact their packed tensors. Without it, none does.
         """
         self.forward = forward or module.forward
         self._root = module
@@ -68,6 +89,7 @@ class Block:
         self.live = LiveBlock(module, self._adapters)
         self.obstacle: str | None = None
         """Why it cannot be compiled as a whole."""
+        self._packed = _packed_layers(module, dtype, device, packs) if packs else {}
         try:
             self.skeleton = self._describe(module, "")
         except Uncompilable as reason:
@@ -86,7 +108,14 @@ class Block:
     def is_current(self, dtype: torch.dtype, device: torch.device, is_unchanged: bool = False) -> bool:
         """`is_unchanged` if no code that could change the module has run since this was last asked."""
         is_same_call = dtype == self.weights.dtype and device == self.weights.device
-        return is_same_call and (is_unchanged or self._snapshot.holds())
+        if not (is_same_call and (is_unchanged or self._snapshot.holds())):
+            return False
+        return not self._packed or all(each.holds() for each in self._packed.values())
+
+    @property
+    def changes_with_a_lora(self) -> bool:
+        """Whether a LoRA would have its layers unpacked outside the artifact, which takes another one."""
+        return not all(each.merges_patches for each in self._packed.values())
 
     def cast_as(self, casts: Casts) -> None:
         self.casts = casts
@@ -108,6 +137,9 @@ class Block:
 
     def _describe_module(self, module: nn.Module, path: str) -> dict[str, Any]:
         cls: type = type(module)
+        if packed := self._packed.get(module):
+            self.weights.add_packed(packed)
+            return packed.description()
         kind = layer_kind(module)
         try:
             name = reference(cls)

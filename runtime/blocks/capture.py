@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ...contract import Uncompilable
 from ...contract.values import PLAIN_TENSORS
 from .. import host
+from .layout import Layout, layout_of
 
 _FUNCTIONS = {
     "Linear": "linear",
@@ -28,6 +29,8 @@ _HARMLESS = {"__get__", "numel", "dim", "size"}
 _TAKE_TYPE_FROM_OTHER = {"to", "type_as"}
 # Some layers scale whichever is smaller, weight or input. The probe takes no memory.
 _PROBE_SHAPE = (1 << 12, 1 << 12, 1 << 12)
+
+_examined: dict[tuple[object, ...], list[Layout]] = {}
 
 
 class _NotOrdinary(BaseException):
@@ -117,6 +120,22 @@ def capture_weights(
     if not is_passed_on or capture.weights is None or len(capture.weights) != len(weight_names(layer)):
         raise Uncompilable(f"its layer {type(layer).__name__} has its own way to multiply, such as in low precision")
     return capture.weights
+
+
+def examine(layer: nn.Module, kind: str, dtype: torch.dtype, device: torch.device) -> list[Layout]:
+    """The layouts of what `capture_weights` gives. A pack's packed weight is unpacked for it once, not in every run."""
+    weight: Any = getattr(layer, "weight", None)
+    key = None
+    if weight is not None and type(weight) not in PLAIN_TENSORS and computes_as_plain(type(weight)):
+        key = type(layer), dtype, device, weight.shape, weight.size(), weight.dtype, len(weight_names(layer))
+    if key is not None and key in _examined:
+        return _examined[key]
+    # Patches come and go with offloading, and must not change what kind of layer this is.
+    with host.sparing_streamed_weights([layer]), host.without_patches(layer):
+        layouts: list[Layout] = list(map(layout_of, capture_weights(layer, kind, dtype, device, examines=True)))
+    if key is not None:
+        _examined[key] = layouts
+    return layouts
 
 
 def weight_names(layer: nn.Module) -> list[str]:

@@ -12,10 +12,11 @@ from ...contract import Uncompilable
 from ...contract.messages import STORED
 from ...contract.values import PLAIN_TENSORS
 from .. import host
-from .capture import capture_weights, computes_as_plain
+from .capture import capture_weights, computes_as_plain, examine
 from .fetcher import Fetcher, Layers
 from .layout import Layout, layout_of, tensor_guards
 from .on_pages import OnPages
+from .packed import PackedLayer
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _weight_patches, _bias_patches = attrgetter("weight_function"), attrgetter("bias_function")
@@ -32,6 +33,9 @@ class Weights:
         """ComfyUI's layers, with the positions of their weight and bias."""
         self._captured: list[tuple[int, nn.Module, str, list[Layout]]] = []
         """Layers of other kinds, each with the position at which its weights are inserted among the stored ones."""
+        self.packed: dict[int, PackedLayer] = {}
+        """Each by the position at which its tensors are inserted."""
+        self._inserted = 0
         self.opaque_layers: list[nn.Module] = []
         """Those that keep their weights to themselves, and that the artifact calls."""
         self.layers_cast = False
@@ -56,11 +60,21 @@ class Weights:
 
     def add_captured(self, layer: nn.Module, kind: str) -> None:
         """Raises Uncompilable unless it is an ordinary layer with an unusual way to its weights."""
-        # Patches come and go with offloading, and must not change what kind of layer this is.
-        with host.sparing_streamed_weights([layer]), host.without_patches(layer):
-            weights = capture_weights(layer, kind, self.dtype, self.device, examines=True)
-        position = len(self._names) + sum(len(layouts) for *_, layouts in self._captured)
-        self._captured.append((position, layer, kind, list(map(layout_of, weights))))
+        layouts = examine(layer, kind, self.dtype, self.device)
+        self._captured.append((self._insert(len(layouts)), layer, kind, layouts))
+
+    def add_packed(self, layer: PackedLayer) -> None:
+        self.packed[self._insert(len(layer.layouts()))] = layer
+
+    def _insert(self, count: int) -> int:
+        self._inserted += count
+        return len(self._names) + self._inserted - count
+
+    @property
+    def has_rounding_layers(self) -> bool:
+        return bool(self.opaque_layers) or any(
+            each.packing and each.packing.rounds_input for each in self.packed.values()
+        )
 
     def cast_as(self, casts: Mapping[nn.Module, list[str] | None]) -> None:
         """Follow what a trace found about the layers that do not ask for their weights in the inputs' dtype."""
@@ -69,7 +83,7 @@ class Weights:
     def resume(self) -> bool:
         """Whether they can be taken in another run, whose layout is then worked out anew."""
         self._guards = None
-        return not (self._captured or self.opaque_layers) and all(map(torch.is_tensor, self._stored()))
+        return not (self._inserted or self.opaque_layers) and all(map(torch.is_tensor, self._stored()))
 
     def layout(self) -> tuple[Layout, ...]:
         """What `take` would give now, without moving or patching anything. The same object while nothing changes."""
@@ -139,8 +153,11 @@ class Weights:
                     after_use.append(give_back)
                 for name, position in places.items():
                     tensors[position] = borrowed[name == "bias"]
+        inserted = {at: layer.take(after_use) for at, layer in self.packed.items()}
         for position, layer, kind, _ in self._captured:
-            tensors[position:position] = capture_weights(layer, kind, self._captured_dtype(layer), device)
+            inserted[position] = capture_weights(layer, kind, self._captured_dtype(layer), device)
+        for position in sorted(inserted):
+            tensors[position:position] = inserted[position]
         if tuple(map(layout_of, tensors)) != self._layout:
             raise Uncompilable("a patch changes the shape or type of a weight")
         return [_plain_on(device, tensor) for tensor in tensors]
@@ -164,6 +181,9 @@ class Weights:
         """That of its input. How it stores its weights says nothing."""
         return self.dtype if STORED in (self._casts.get(layer) or ()) else self._dtypes(layer)[0]
 
+    def _other_layers(self) -> list[nn.Module]:
+        return [*(layer for _, layer, *_ in self._captured), *(each.layer for each in self.packed.values())]
+
     def _stored(self) -> list[Any]:
         return list(map(getitem, self._tables, self._names))
 
@@ -181,13 +201,16 @@ class Weights:
         for layer, places in self._borrowed().items():
             for name, position in places.items():
                 layout[position] = stored[position].shape, self._dtypes(layer)[name == "bias"]
+        inserted = {at: layer.layouts() for at, layer in self.packed.items()}
         for position, layer, _, layouts in self._captured:
-            layout[position:position] = [(shape, self._captured_dtype(layer)) for shape, _ in layouts]
-        everyone = [*self._layers, *(layer for _, layer, *_ in self._captured), *self.opaque_layers]
+            inserted[position] = [(shape, self._captured_dtype(layer)) for shape, _ in layouts]
+        for position in sorted(inserted):
+            layout[position:position] = inserted[position]
+        everyone = [*self._layers, *self._other_layers(), *self.opaque_layers]
         self._paged = list(filter(host.is_paged, everyone))
         self._layout, self._patched = tuple(layout), patched
         are_ready = all(type(tensor) in PLAIN_TENSORS and tensor.is_contiguous() for tensor in stored)
-        self._is_direct = are_ready and not (self.layers_cast or self._captured)
+        self._is_direct = are_ready and not (self.layers_cast or self._inserted)
         self._guards = tensor_guards(stored)
         self._sort_by_whereabouts(stored)
 
@@ -197,11 +220,10 @@ class Weights:
             layer for layer, places in borrowed.items() if any(stored[at].device != device for at in places.values())
         ]
         paged = list(filter(host.is_paged, away))
-        captured = [layer for _, layer, *_ in self._captured if host.is_paged(layer)]
-        self._fetched = (*paged, *captured) if host.can_fetch(device) else ()
+        self._fetched = (*paged, *filter(host.is_paged, self._other_layers())) if host.can_fetch(device) else ()
         self._is_offloaded = len(away) > len(paged)
         self._on_pages = None
-        if paged and not (self._patched or self._captured or self._is_offloaded):
+        if paged and not (self._patched or self._inserted or self._is_offloaded):
             places = list(zip(self._tables, self._names, strict=True))
             for layer in paged:
                 for name, position in borrowed[layer].items():

@@ -116,9 +116,7 @@ class JobRunner:
             # It has left the cache while it waited, and the next run builds it again.
             return JobResult(_Kind.DONE)
         task: messages.TrialTask = {
-            "request": request.call,
-            "backend": request.backend,
-            "handle": entry.meta["handle"],
+            **_task_for(request, entry),
             "trial": entry.meta["trial"],
             "precision": entry.key.parts["precision"],
         }
@@ -141,9 +139,7 @@ class JobRunner:
         if self._history.is_rehearsed(entry, request.rehearsal_name) or not entry.path.exists():
             return JobResult(_Kind.DONE)
         task: messages.RehearsalTask = {
-            "request": request.call,
-            "backend": request.backend,
-            "handle": entry.meta["handle"],
+            **_task_for(request, entry),
             "rehearsed_shapes": plan["shapes"]
             if (plan := request.trial_plan)
             else [s for s, _ in request.call["inputs"]],
@@ -170,9 +166,7 @@ class JobRunner:
         if self._history.speedup(entry) is not None:
             return JobResult(_Kind.DONE)
         task: messages.TimingTask = {
-            "request": request.call,
-            "backend": request.backend,
-            "handle": entry.meta["handle"],
+            **_task_for(request, entry),
             "shares_weights": request.trial_plan is not None,
         }
         answer = self._in_worker(request, task, request.circumstances.timeout_s, must_stop)
@@ -291,3 +285,12 @@ class JobRunner:
             self._breaker.note_failure(failure if is_general(failure) else first, circumstances)
             self._failures.warn(first)
         return JobResult(_Kind.FAILED, failure)
+
+
+def _task_for(request: BuildRequest, entry: Entry) -> messages.ArtifactTask:
+    return {
+        "request": request.call,
+        "backend": request.backend,
+        "handle": entry.meta["handle"],
+        "int8_copies": entry.meta.get("int8_copies", []),
+    }

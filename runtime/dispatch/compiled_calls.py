@@ -178,7 +178,7 @@ class CompiledCalls:
         artifact.drop_files()
         if outputs is None:
             return None
-        precision = ROUNDING_LAYERS if block.weights.opaque_layers else artifact.entry.key.parts["precision"]
+        precision = ROUNDING_LAYERS if block.weights.has_rounding_layers else artifact.entry.key.parts["precision"]
         comparison = reference.judge(outputs, call, precision)
         if not comparison.acceptable:
             self.reject(planned.plan, "mismatch", "verify", str(comparison))
@@ -216,8 +216,9 @@ class CompiledCalls:
         if launcher is self._graphs and not (plan.is_recordable and _is_worth_a_graph(planned)):
             launcher = None
         planned.step.launched.append(plan)
+        period = planned.step.weights_period if planned.step.is_repeatable else None
         try:
-            outputs = execute(plan.artifact, planned.call, planned.block, options, launcher, self._fetcher)
+            outputs = execute(plan.artifact, planned.call, planned.block, options, launcher, self._fetcher, period)
             if self._fetcher is not None:
                 self._fetcher.look_ahead()
             return outputs

@@ -20,6 +20,7 @@ from ..artifacts.guards import Options
 from ..blocks.block import Block
 from ..blocks.call import Call, as_program_inputs
 from ..blocks.fetcher import Fetcher
+from ..blocks.int8_copies import INT8_COPIES
 from ..blocks.swap import Forward
 from .flops import FlopCounter
 from .step import Launcher
@@ -34,8 +35,12 @@ def execute(
     options: Options,
     launcher: Launcher | None,
     fetcher: Fetcher | None,
+    period: object = None,
 ) -> Sequence[torch.Tensor]:
-    """The artifact's flat outputs. The call's own tensors are left as they are."""
+    """The artifact's flat outputs. The call's own tensors are left as they are.
+
+    `period` is the same object for as long as no weight can have changed.
+    """
     assert artifact.program is not None
     weights = block.weights
     after_use: list[Callable[[], None]] = []
@@ -43,6 +48,10 @@ def execute(
     try:
         with weights.looking() if fetcher is None else _AS_THEY_ARE:
             inputs = as_program_inputs(call.tensors, weights.take(after_use, fetcher))
+            if artifact.int8_copies:
+                inputs = INT8_COPIES.substitute(
+                    block.live.module, inputs, artifact.int8_copies, len(call.tensors), period
+                )
             if launcher is None:
                 return artifact.program(inputs)
             return launcher.run(artifact.program, call.layout, inputs, len(call.tensors))

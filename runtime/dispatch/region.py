@@ -156,7 +156,8 @@ class Region:
         is_unchanged, self._seen_in = step.is_repeatable and self._seen_in is step, step
         if block is None or block.forward != forward or not block.is_current(call.dtype, call.device, is_unchanged):
             with host.outside_allocation_record():
-                block = self._block = Block(self.module, call.dtype, call.device, forward)
+                packs = self._dispatch.planner.packs(call.device)
+                block = self._block = Block(self.module, call.dtype, call.device, forward, packs)
             self._weights = None
             self._dispatch.kept_blocks[self.module] = block
         if block.obstacle is not None:
@@ -184,6 +185,10 @@ class Region:
             planner = dispatch.planner.for_call(self._class, self._position, block, call)
             while isinstance(plan := planner.plan(), Wait):
                 dispatch.queue.wait(plan.request)
+            if block.changes_with_a_lora:
+                unpacked = Block(self.module, call.dtype, call.device, block.forward)
+                if unpacked.obstacle is None:
+                    dispatch.planner.for_call(self._class, self._position, unpacked, call).build_ahead()
         tallies.append(Tally(self._class.__name__, call.form.sizes, plan))
         return tallies[-1]
 

@@ -95,6 +95,8 @@ class Replay:
         for tally in dict.fromkeys(pattern.compiled):
             if not isinstance(plan := tally.plan, Compiled) or tally.verification is None or plan.artifact.calls_back:
                 return None
+            if not plan.artifact.takes_stored_weights:
+                return None
             if plan.candidate.config.device.type != "cpu" and not (self._graphs and plan.is_recordable):
                 return None
             artifacts[tally] = plan.artifact

@@ -64,6 +64,7 @@ class Run:
         self._share = FlopShare()
         self._tree: ModelTree | None = None
         self._regions: list[Region] = []
+        self._weights_period = object()
         self.is_in_step = False
 
     def run_step(
@@ -74,10 +75,12 @@ class Run:
         *,
         is_repeatable: bool = True,
         aside: str | None = None,
+        keeps_weights: bool = False,
     ) -> Result:
         """`function` runs `model` once, and can be called again if it `is_repeatable` as far as the caller knows.
 
         Steps of one `workload` have the same sizes. With a reason in `aside`, Kiln stays out of the step.
+        With `keeps_weights`, ComfyUI changes no weight between this run's steps.
         """
         dispatch, timer = self.dispatch, self._timer
         tree = self._look_at(model)
@@ -94,7 +97,10 @@ class Run:
         is_probe = is_timed and timer.take_probe(workload, epoch)
         is_repeatable = is_repeatable and not (dispatch.has_met_foreign_code or foreign_code.is_on_modules([model]))
         counter = None if is_probe or tree.has_compiled_parts else self._share.counter_for(workload)
+        if not (is_repeatable and keeps_weights):
+            self._weights_period = object()
         step = Step(is_repeatable, is_in_eager_call=is_probe, flops=counter, launcher=self._graphs)
+        step.weights_period = self._weights_period
         started = time.perf_counter()
         is_plain = is_repeatable and not is_probe and counter is None and not tree.has_compiled_parts
         with swapped([(model, partial(self._replay.run, model))] if self._replay and is_plain else []):

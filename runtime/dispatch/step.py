@@ -31,6 +31,8 @@ class Step:
     """Counts what runs outside artifacts."""
     launcher: Launcher | None = None
     """What compiled calls go through, to be replayed as graphs or written down."""
+    weights_period: object = None
+    """Shared by the steps between which nothing can have changed a weight."""
 
     compiled: list[Tally] = field(default_factory=list)
     eager: list[Tally] = field(default_factory=list)

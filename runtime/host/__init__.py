@@ -1,13 +1,14 @@
 """What differs between ComfyUI's versions? All that the runtime asks of ComfyUI goes through here."""
 
 from .allocations import follow_allocation_record, outside_allocation_record
-from .attention import OVERRIDE, attention_function, attention_is_special, functions_behind_attention
+from .attention import OVERRIDE, attention_function, attention_is_special, functions_behind_attention, int8_attention
 from .bypass import as_addition, bypass_hooks, only_add_to_result
 from .device import (
     compiles_fp8,
     empty_device_cache,
     free_device_bytes,
     has_cuda,
+    has_room,
     is_device_fault,
     is_out_of_memory,
     make_room,
@@ -32,6 +33,7 @@ from .paging import (
     is_prefetched,
     paged_place,
 )
+from .quantised import borrow_packed, is_quantised_layer, packed_parts, packing_of
 from .server import (
     Interrupt,
     ask_to_unload_models,
@@ -57,6 +59,7 @@ __all__ = [
     "ask_to_unload_models",
     "attention_function",
     "attention_is_special",
+    "borrow_packed",
     "borrow_weights",
     "bypass_hooks",
     "can_fetch",
@@ -69,6 +72,8 @@ __all__ = [
     "free_device_bytes",
     "functions_behind_attention",
     "has_cuda",
+    "has_room",
+    "int8_attention",
     "is_capturing",
     "is_device_fault",
     "is_idle",
@@ -78,11 +83,14 @@ __all__ = [
     "is_paged",
     "is_patched_in_buffer",
     "is_prefetched",
+    "is_quantised_layer",
     "make_room",
     "not_understood",
     "obstacle_to_cuda_graphs",
     "only_add_to_result",
     "outside_allocation_record",
+    "packed_parts",
+    "packing_of",
     "paged_place",
     "plain_layer_class",
     "prompt_id",

@@ -20,6 +20,20 @@ def attention_function() -> Any:
     return comfy_attention.optimized_attention
 
 
+def int8_attention() -> Any:
+    """An override that runs ComfyUI's 8-bit attention, or None if neither comfy_kitchen nor Sage has one here."""
+    return _attend_in_int8 if _int8_kernel() is not None else None
+
+
+def _int8_kernel() -> Any:
+    registered = getattr(comfy_attention, "REGISTERED_ATTENTION_FUNCTIONS", {})
+    return registered.get("comfy_kitchen_int8") or registered.get("sage")
+
+
+def _attend_in_int8(_usual: Any, *args: Any, **kwargs: Any) -> Any:
+    return _int8_kernel()(*args, **kwargs)
+
+
 def attention_is_special(options: dict[str, Any] | None, has_bool_mask: bool) -> bool:
     """Whether the user's attention does more than exact attention does, as SageAttention and overrides may."""
     if options is not None and OVERRIDE in options:

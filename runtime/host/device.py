@@ -48,6 +48,12 @@ def free_device_bytes(device: torch.device) -> int:
     return int(total - kept)
 
 
+def has_room(device: torch.device, size: int) -> bool:
+    """Beside what ComfyUI keeps free for sampling."""
+    management = comfy.model_management
+    return bool(management.get_free_memory(device) - size > management.minimum_inference_memory())
+
+
 def make_room(device: torch.device, size: int) -> None:
     """Only the thread that runs prompts may call this."""
     comfy.model_management.free_memory(size, device)

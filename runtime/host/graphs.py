@@ -42,7 +42,7 @@ def _watch_freeing() -> None:
 
     @functools.wraps(free_memory)
     def giving_back_first(memory_required: float, device: torch.device | None, *rest: Any, **keywords: Any) -> Any:
-        is_short = device is not None and device.type == "cuda" and memory_required > management.get_free_memory(device)
+        is_short = device is not None and memory_required > management.get_free_memory(device)
         if is_short and sum(give_back() for give_back in filter(None, [holder() for holder in _holders])):
             management.soft_empty_cache()
         return free_memory(memory_required, device, *rest, **keywords)

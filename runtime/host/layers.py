@@ -71,11 +71,17 @@ def sparing_streamed_weights(layers: Iterable[torch.nn.Module]) -> Iterator[None
 
 
 def borrow_weights(
-    layer: torch.nn.Module, dtype: torch.dtype, bias_dtype: torch.dtype, device: torch.device, *, is_on_own_stream: bool
+    layer: torch.nn.Module,
+    dtype: torch.dtype,
+    bias_dtype: torch.dtype,
+    device: torch.device,
+    *,
+    is_on_own_stream: bool,
+    **others: object,
 ) -> tuple[list[torch.Tensor | None], Callable[[], None] | None]:
     """Weight and bias as the layer itself would take them, and what to call once they have been used."""
     weight, bias, ticket = comfy.ops.cast_bias_weight(
-        layer, dtype=dtype, device=device, bias_dtype=bias_dtype, offloadable=True
+        layer, dtype=dtype, device=device, bias_dtype=bias_dtype, offloadable=True, **others
     )
 
     def give_back() -> None:

@@ -58,6 +58,14 @@ class CallPlanner:
             return replace(plan, applies=lambda options: patch_names(options) == patches)
         return plan
 
+    def build_ahead(self) -> None:
+        """For a call that may come later. The likeliest backend builds it when nothing else is to do."""
+        candidate = next((each for each in self._candidates if not each.obstacle()), None)
+        if candidate is not None and self._misses is None:
+            found = candidate.find(self._site.options)
+            if not (found.artifact or found.foreign or found.rejected):
+                self._ask_for_build(candidate, found, is_spare=True)
+
     def _look(self) -> Plan:
         found = {candidate: candidate.find(self._site.options) for candidate in self._candidates}
         if descend := self._sign_to_descend(found):

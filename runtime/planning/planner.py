@@ -9,7 +9,7 @@ from ...contract.messages import Request
 from ...contract.values import dtype_name
 from ...store import Key
 from ..artifacts.guards import describe_options
-from ..blocks.block import Block
+from ..blocks.block import Block, Packs
 from ..blocks.call import Call
 from ..blocks.regions import is_lone_product
 from ..builds.queue import BuildQueue
@@ -36,6 +36,13 @@ class Planner:
             self._configs[device] = backend_configs(self._settings, self._node, device)
         return self._configs[device]
 
+    def packs(self, device: torch.device) -> Packs:
+        """Which quantised layers the likeliest backend takes packed. A lowered precision needs the others unpacked."""
+        likeliest = next((config for config in self.configs(device) if config.recipes), self.configs(device)[0])
+        if not likeliest.calls_back:
+            return None
+        return lambda packing: packing.rounds_input or not self._node.lowers_precision
+
     def for_call(self, cls: type, position: str, block: Block, call: Call) -> CallPlanner:
         """For a kind of call that this run has not seen."""
         request: Request = {
@@ -55,7 +62,9 @@ class Planner:
         configs = [config for config in everyone if config.key_parts]
         able = [config for config in configs if config.calls_back]
         # Failing these, the others serve the blocks whose trace turns out to call nothing back.
-        if (call.opaque_attention or block.calls_back) and any(config.recipes for config in able):
+        if (call.opaque_attention or block.calls_back or block.weights.packed) and any(
+            config.recipes for config in able
+        ):
             configs = able
         configuration = keys.configuration(request)
         known_keys = self._known_keys[configuration]

@@ -70,7 +70,8 @@ def workflow(
     sizes = Sizes(width, height, frames or entry.frames or 1, tokens or entry.tokens)
     graph: Graph = {}
     name = model_file(model, checkpoint_seed, checkpoint_dtype).name
-    loaded = add_node(graph, "loader", "UNETLoader", unet_name=name, weight_dtype="default")
+    loader = "HarnessGgufLoader" if checkpoint_dtype == "q4k" else "UNETLoader"
+    loaded = add_node(graph, "loader", loader, unet_name=name, weight_dtype="default")
     shared = _add_chain(graph, "before", loaded, before)
 
     sampling = {

@@ -85,6 +85,7 @@ def _inherited_environment() -> dict[str, str]:
         **{name: value for name, value in os.environ.items() if name not in dropped},
         # Bytecode takes seconds off each start, but must not land in the install.
         "PYTHONPYCACHEPREFIX": str(BYTECODE),
+        "HARNESS_PACK_ROOT": str(PACK_ROOT),
         "PYTHONUNBUFFERED": "1",
         "PYTHONIOENCODING": "utf-8",
     }

@@ -21,6 +21,7 @@ class Block:
     name: str | None = None
     in_place: Callable | None = None
     """The same as ComfyUI runs it, where it may write to its inputs."""
+    precision: str = "model"
 
     def eager(self, tensors):
         return (self.in_place or self.function)(*tensors)

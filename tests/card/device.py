@@ -23,7 +23,9 @@ from card.interpreter import Kernel
 from card.real_launcher import STREAM, run_on_host_memory
 from comfyui_kiln.backends.described_card import answering_for
 from comfyui_kiln.backends.fastest_attention import CHOOSER
+from comfyui_kiln.backends.int8 import with_int8_copies
 from comfyui_kiln.contract.card import typical_card
+from comfyui_kiln.worker.precision import lower_precision
 from comfyui_kiln.worker.stand_ins import StandIns
 from inductor.programs import BACKEND, build, export
 
@@ -42,6 +44,7 @@ class Artifact:
     folder: Path
     handle: dict
     program: torch.export.ExportedProgram
+    int8_copies: list[int]
 
     @property
     def source(self):
@@ -110,14 +113,16 @@ class Card:
 
     def build(self, block, flags=()):
         """By the `wrapper` recipe and the owner's `flags`. A block that has a name is built once in a process."""
-        key = block.name or block, self.architecture, tuple(flags)
+        key = block.name or block, block.precision, self.architecture, tuple(flags)
         if key not in _BUILT:
             with FakeTensorMode():
                 inputs = [torch.empty(tensor.shape, dtype=tensor.dtype, device=CUDA) for tensor in block.tensors]
             with torch.no_grad(), pytorch_attention(), StandIns().installed():
                 program = export(block.function, inputs, block.dynamic)
             folder = Path(tempfile.mkdtemp(dir=_scratch()))
-            _BUILT[key] = Artifact(folder, build(program, inputs, "wrapper", folder, flags, self.architecture), program)
+            copies = lower_precision(program, block.precision)
+            handle = build(program, inputs, "wrapper", folder, flags, self.architecture)
+            _BUILT[key] = Artifact(folder, handle, program, copies)
         return _BUILT[key]
 
     def load(self, block, flags=()):
@@ -144,8 +149,9 @@ class Card:
     def steady_counts(self, block, flags=()):
         """Those of the artifact's second call, since its first one also prepares and chooses."""
         program = self.load(block, flags)
-        self.run(program, block.tensors)
-        return self.run(program, block.tensors)[1]
+        tensors = with_int8_copies(block.tensors, self.build(block, flags).int8_copies)
+        self.run(program, tensors)
+        return self.run(program, tensors)[1]
 
     def _synchronize(self, *_):
         self._counts.synchronisations += 1

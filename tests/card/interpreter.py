@@ -45,7 +45,8 @@ class Kernel:
     def estimate_bytes(self, grid, arguments):
         """The first program's sectors, times the programs, which is quick at any size.
 
-        A buffer that stays in the nearest cache, such as a bias, counts once. The last program shows its size.
+        A buffer that stays in the nearest cache, such as a bias, counts once, and so do a product's operands, as
+        they do for a library's. The last program shows a buffer's size.
         """
         first, last = Sectors(self._pointers(arguments)), Sectors(self._pointers(arguments))
         self._interpret(grid, [(0, 0, 0)], arguments, self.constants, first)
@@ -54,7 +55,7 @@ class Kernel:
         for buffer, sectors in first.touched.items():
             size = _SECTOR_BYTES * (1 + max(sectors | last.touched[buffer]))
             fetched = _SECTOR_BYTES * len(sectors) * math.prod(grid)
-            moved += min(size, fetched) if size <= _CACHED_BYTES else fetched
+            moved += min(size, fetched) if size <= _CACHED_BYTES or "tl.dot(" in self.function.src else fetched
         return moved
 
     def _pointers(self, arguments):
@@ -174,11 +175,11 @@ def _reduce_by_halves(self, operands):
 
 
 def _cast(source, target, *, otherwise):
-    """The interpreter truncates to bf16, where a card rounds to the nearest."""
-    if (source.dtype.scalar, target.scalar) != (tl.float32, tl.bfloat16):
+    """The interpreter truncates to bf16 and loses carries in fp8, where a card rounds to the nearest."""
+    if source.dtype.scalar != tl.float32 or target.scalar not in (tl.bfloat16, tl.float8e4nv):
         return otherwise(source, target)
-    rounded = torch.from_numpy(numpy.array(source.data)).bfloat16().view(torch.uint16)
-    return TensorHandle(rounded.numpy(), tl.bfloat16)
+    dtype, bits = (torch.bfloat16, torch.uint16) if target.scalar == tl.bfloat16 else (torch.float8_e4m3fn, torch.uint8)
+    return TensorHandle(torch.from_numpy(numpy.array(source.data)).to(dtype).view(bits).numpy(), target.scalar)
 
 
 @contextlib.contextmanager
@@ -203,6 +204,8 @@ def _interpreting(function, traffic):
         patch.setitem(builder, "create_masked_load", noted_load)
         patch.setitem(builder, "create_masked_store", noted_store)
         patch.setitem(builder, "cast_impl", functools.partial(_cast, otherwise=interpreter_builder.cast_impl))
+        to_float = interpreter_builder.create_fp_to_fp
+        patch.setitem(builder, "create_fp_to_fp", lambda *a: _cast(*a[:2], otherwise=lambda *_: to_float(*a)))
         for names in (function.fn.__globals__, vars(triton_helpers)):
             patch.setitem(names, "libdevice", _Libdevice())
         yield

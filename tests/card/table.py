@@ -1,7 +1,9 @@
 """Blocks at the sizes of real models. `python tests/card/table.py` prints their counts, as docs/gpu.md shows them."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -19,6 +21,7 @@ CASES = {
     "SD 1.5 ResBlock, 2×1280×16×16": ("unet_res", _image(1280, 16, out_channels=1280), "patches"),
     "SD 1.5 transformer, 2×320×64×64": ("unet_transformer", _image(320, 64, heads=8, context=768), None),
     "Flux double block, 1024 + 256 tokens": ("flux", _tokens(3072, 1024, 256), None),
+    "Flux double block, `precision=int8`": ("flux", _tokens(3072, 1024, 256), None),
     "Wan 1.3B block, 4096 + 512 tokens": ("wan", _tokens(1536, 4096, 512), None),
     "VAE block, 1×128×512×512": ("vae", _image(128, 512, torch.bfloat16, out_channels=128), "group_norm"),
     "VAE block, 1×512×96×96 to 256, any size": (
@@ -34,10 +37,11 @@ def measure(case):
     """The counts of eager, of the artifact, and of the artifact without the case's rewrite."""
     from card import blocks
     from card.device import Card
+    from comfyui_kiln.backends.inductor.gpu import int8_choice
 
     kind, sizes, rewrite = CASES[case]
-    block = getattr(blocks, kind)(**sizes)
-    with Card("sm_89", computes=False) as card:
+    block = replace(getattr(blocks, kind)(**sizes), precision="int8" if "int8" in case else "model")
+    with Card("sm_89", computes=False) as card, mock.patch.object(int8_choice, "kitchen_product", lambda: None):
         without = rewrite and card.steady_counts(block, [f"rewrite.{rewrite}=false"])
         return card.run(block.eager, block.tensors)[1], card.steady_counts(block), without
 

@@ -12,6 +12,8 @@ EVERY_SETTING = {
     "temp_dir": str(Path("/scratch").absolute()),
     "timeout_s": 90,
     "memory_gb": 4,
+    "graphs": False,
+    "prefetch": False,
     "stall_s": 30,
     "turn_after_s": 0,
     "flags": {"iree": ["--iree-opt-level=O3"]},

@@ -7,13 +7,28 @@ from torch.nn import functional
 
 from comfyui_kiln import backends
 from comfyui_kiln.backends.attention import as_sdpa, attention
+from comfyui_kiln.backends.gguf_blocks import BLOCKS
+from comfyui_kiln.backends.packed_linear import FP8_FORMATS
 
+PACKINGS = (*FP8_FORMATS.values(), *BLOCKS)
 CPU = torch.device("cpu")
 BACKEND = backends.backend("inductor")
 
 
 def weight(*size, dtype=torch.float32):
     return (torch.randn(size) / torch.Size(size[1:]).numel() ** 0.5).to(dtype)
+
+
+def packed_weight(outputs, inputs, packing):
+    """Its bytes and its scale. In a GGUF format every bit is random, but for the exponents of the scales."""
+    if packing not in BLOCKS:
+        (dtype,) = (dtype for dtype, name in FP8_FORMATS.items() if name == packing)
+        return (torch.randn(outputs, inputs) * 30).to(dtype).view(torch.uint8), torch.tensor(1 / 30 / inputs**0.5)
+    weights, size = BLOCKS[packing]
+    blocks = torch.randint(256, (outputs * inputs // weights, size), dtype=torch.uint8)
+    high_bytes = {"Q4_K": [1, 3], "Q5_K": [1, 3], "Q6_K": [209]}.get(packing, [1])
+    blocks[:, high_bytes] = blocks[:, high_bytes] & 0x83 | 0x0C
+    return blocks.view(outputs, -1), None
 
 
 def error(actual, expected):

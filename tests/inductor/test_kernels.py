@@ -17,8 +17,9 @@ from comfyui_kiln.backends.inductor.cpu.library import compile_kernels
 from comfyui_kiln.backends.inductor.pool import Pool
 from comfyui_kiln.backends.inductor.processor import this_processor
 from comfyui_kiln.backends.inductor.settings import inductor_settings
-from comfyui_kiln.backends.int8 import as_aten
-from inductor.programs import error, weight
+from comfyui_kiln.backends.int8 import GROUPS, as_aten, quantise_rows
+from comfyui_kiln.backends.packed_linear import packed_linear
+from inductor.programs import PACKINGS, error, packed_weight, weight
 
 if not this_processor().is_x86:
     pytest.skip("the kernels need AVX2 or AVX-512", allow_module_level=True)
@@ -100,32 +101,45 @@ def test_no_token_of_a_large_layer_spoils_another(kernels):
     ("rows", "outputs", "inputs"), [(1, 1, 1), (13, 70, 31), (8, 300, 4200), (1600, 20, 2049), (7, 64, 128), *LARGE]
 )
 def test_int8_linear_is_the_aten_form(kernels, dtype, rows, outputs, inputs):
-    operands = (
-        (torch.randn(1, rows, inputs) * torch.randn(rows, 1).exp()).to(dtype),
-        weight(outputs, inputs, dtype=dtype),
-    )
-    for bias in (None, weight(outputs, dtype=dtype)):
-        assert error(kernels.int8_linear(*operands, bias), as_aten(*operands, bias)) < TOLERANCE[dtype] / 20
+    source = (torch.randn(1, rows, inputs) * torch.randn(rows, 1).exp()).to(dtype)
+    values, scales = quantise_rows(weight(outputs, inputs))
+    for rest in ((scales, None, 0), (scales[:1], weight(outputs, dtype=dtype), 0)):
+        assert error(kernels.int8_linear(source, values, *rest), as_aten(source, values, *rest)) < TOLERANCE[dtype] / 20
 
 
-@pytest.mark.parametrize("stored", STORAGE_TYPES, ids=str)
-def test_int8_linear_reads_weights_as_they_are_stored(kernels, stored):
-    operands = torch.randn(9, 200), weight(21, 200, dtype=stored), weight(21, dtype=stored)
-    assert error(kernels.int8_linear(*operands), as_aten(*(operand.float() for operand in operands))) < 1e-6
+@pytest.mark.parametrize("group", GROUPS)
+def test_int8_linear_rotates_its_input(kernels, group):
+    source, matrix = torch.randn(9, 3 * group), weight(21, 3 * group)
+    source[:, 5] *= 30
+    operands = source, *quantise_rows(matrix, group), None, group
+    # A value that lies between two integers may be rounded either way.
+    assert error(kernels.int8_linear(*operands), as_aten(*operands)) < 1e-3
+    assert error(kernels.int8_linear(*operands), source @ matrix.T) < 2e-2
 
 
 def test_int8_linear_at_the_extremes(kernels):
     """Sums of the shifted weights pass 2**31 here."""
     rows = torch.tensor([1.0, -1.0, 0.0, 1e-42])[:, None].repeat(1, 70_000)
-    torch.testing.assert_close(kernels.int8_linear(rows, rows, None), rows @ rows.T)
+    torch.testing.assert_close(kernels.int8_linear(rows, *quantise_rows(rows), None, 0), rows @ rows.T)
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
-@pytest.mark.parametrize("place", [0, 99])
-def test_int8_linear_hides_nothing_that_is_not_finite(kernels, poison, place):
-    rows, matrix = torch.randn(8, 100), weight(8, 100)
+@pytest.mark.parametrize(("place", "width", "group"), [(0, 100, 0), (99, 100, 0), (70, 128, 64)])
+def test_int8_linear_hides_nothing_that_is_not_finite(kernels, poison, place, width, group):
+    rows, matrix = torch.randn(8, width), weight(8, width)
     rows[2, place] = matrix[5, place] = poison
-    assert torch.equal(kernels.int8_linear(rows, matrix, None).isfinite(), (rows @ matrix.T).isfinite())
+    result = kernels.int8_linear(rows, *quantise_rows(matrix, group), None, group)
+    assert torch.equal(result.isfinite(), (rows @ matrix.T).isfinite())
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+@pytest.mark.parametrize(
+    ("dtype", "rows", "outputs", "inputs"),
+    [(torch.float32, 1, 37, 256), (torch.bfloat16, 13, 70, 1280), (torch.float32, 257, 1056, 1280)],
+)
+def test_packed_linear_is_the_aten_form(kernels, packing, dtype, rows, outputs, inputs):
+    operands = torch.randn(rows, inputs).to(dtype), *packed_weight(outputs, inputs, packing), weight(outputs), packing
+    assert error(kernels.packed_linear(*operands), packed_linear(*operands)) < 2 * TOLERANCE[dtype]
 
 
 @every_compute_type
@@ -251,9 +265,9 @@ def test_the_number_of_threads_changes_no_bit(kernels):
             results.append(
                 [
                     kernels.linear(image, matrix, None),
-                    kernels.int8_linear(image, matrix, None),
+                    kernels.int8_linear(image, *quantise_rows(matrix), None, 0),
                     kernels.linear(*large),
-                    kernels.int8_linear(*large),
+                    kernels.int8_linear(large[0], *quantise_rows(large[1]), None, 256),
                     kernels.convolution(image, filters, None, (1, 1), (1, 1)),
                     kernels.convolution(image, filters, None, (2, 2), (1, 1)),
                     kernels.attention(image, image, image, None, None, False),

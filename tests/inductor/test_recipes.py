@@ -19,6 +19,7 @@ from comfyui_kiln.backends.inductor.flags import REWRITES
 from comfyui_kiln.backends.inductor.library import step_runner
 from comfyui_kiln.backends.inductor.pool import POOL
 from comfyui_kiln.backends.inductor.processor import this_processor
+from comfyui_kiln.backends.int8 import with_int8_copies
 from comfyui_kiln.worker.precision import lower_precision
 from inductor.programs import BACKEND, BLOCK_DYNAMIC, CPU, block, block_inputs, build, error, export, weight
 from support.pack import PACK_ROOT
@@ -159,8 +160,12 @@ def test_a_mask_and_int8_at_unseen_sizes(tmp_path, comfyui):
 
     inputs = layer_inputs(2, 20)
     program = export(layer, inputs, [(0, 1), (0, 2), ()])
-    lower_precision(program, "int8")
-    run = Artifact(tmp_path, build(program, inputs, "wrapper", tmp_path)).load()
+    copies = lower_precision(program, "int8")
+    loaded = Artifact(tmp_path, build(program, with_int8_copies(inputs, copies), "wrapper", tmp_path)).load()
+
+    def run(tensors):
+        return loaded(with_int8_copies(tensors, copies))
+
     assert ("kiln_cpu.attention" in (tmp_path / "wrapper.py").read_text()) == this_processor().is_x86
     for sizes in ((2, 20), (3, 2), (5, 131)):
         assert 1e-4 < worst_error(run, layer, layer_inputs(*sizes)) < 3e-2

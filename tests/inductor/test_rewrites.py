@@ -50,7 +50,7 @@ def test_the_processor_and_the_types_decide(processor, dtype, stored, expected):
     assert {node.target for node in nodes} == expected
 
 
-@pytest.mark.parametrize(("processor", "count"), [(ZEN, 2), (SKYLAKE, 2), (SAPPHIRE_RAPIDS, 0), (ARM, 0)])
+@pytest.mark.parametrize(("processor", "count"), [(ZEN, 1), (SKYLAKE, 1), (SAPPHIRE_RAPIDS, 0), (ARM, 0)])
 def test_int8_is_left_to_torch_where_it_has_the_better_kernel(processor, count):
     _, nodes = rewritten(block, block_inputs(), processor, "int8")
     assert [node.target for node in nodes].count(ops.int8_linear) == count

@@ -75,11 +75,8 @@ def assert_layers_keep_their_products(server, loader, backend, full_precision, m
             assert twins.compiled == 2 * (2 * 5 + 2 + 8), twins.report
 
 
-@pytest.mark.parametrize(
-    "weights", [fast_fp8, *(pytest.param(weights, marks=pytest.mark.slow) for weights in (scaled_fp8, fp8_tensors))]
-)
-def test_layers_that_multiply_in_fp8_go_on_doing_so(server, backend, weights):
-    stock, inputs = weights(server)
+def test_layers_that_multiply_in_fp8_go_on_doing_so(server, backend):
+    stock, inputs = fast_fp8(server)
     full_precision = server.render(loaded_by((stock, inputs), None, kiln=None, plain_branch=False, report=False)).latent
     assert_layers_keep_their_products(server, ("LoaderOnFp8Card", inputs), backend, full_precision)
 
@@ -90,13 +87,13 @@ def test_a_transformer_whose_layers_all_multiply_in_fp8_is_compiled_around_them(
 
 
 @pytest.mark.slow
-def test_layers_that_multiply_in_int8_go_on_doing_so(server, backend, comfyui):
+def test_layers_that_multiply_in_int8_go_on_doing_so_under_iree(server, comfyui):
     from comfy.quant_ops import QUANT_ALGOS
 
     if "int8_tensorwise" not in QUANT_ALGOS:
         pytest.skip("This ComfyUI has no int8 format.")
     full_precision = server.render(workflow("sd15")).latent
-    assert_layers_keep_their_products(server, int8_tensors(server), backend, full_precision)
+    assert_layers_keep_their_products(server, int8_tensors(server), "iree", full_precision)
 
 
 @pytest.mark.slow

@@ -14,14 +14,6 @@ _RESIDUAL_LAYERS = ("norm1", "conv1", "time_emb_proj", "norm2", "conv2", "conv_s
 _ATTENTION_LAYERS = ("group_norm", "query", "key", "value", "proj_attn")
 
 
-def convolve_as_linear(image, filters, bias, stride=1, padding=0):
-    """The same numbers as conv2d, in the form of a transformer's layers."""
-    side = filters.shape[2]
-    patches = functional.pad(image, [padding] * 4).unfold(2, side, stride).unfold(3, side, stride)
-    rows = patches.permute(0, 2, 3, 1, 4, 5).flatten(3)
-    return functional.linear(rows, filters.flatten(1), bias).permute(0, 3, 1, 2)
-
-
 def _normalised(image, gain, shift):
     return functional.group_norm(image, 32, gain, shift, 1e-6)
 
@@ -36,8 +28,8 @@ def _attend(image, *weights):
 class UNet:
     """`run(block, activations, weights)` computes each block. The first and last layers stay outside, in fp32."""
 
-    def __init__(self, weights, run, convolve=functional.conv2d):
-        self._weights, self._run, self._convolve = weights, run, convolve
+    def __init__(self, weights, run):
+        self._weights, self._run = weights, run
 
     def __call__(self, image, timestep):
         angles = timestep * 10000 ** -torch.linspace(0, 1, 64)
@@ -72,16 +64,16 @@ class UNet:
         return self._run(_attend, [image], weights) if weights else image
 
     def _residual(self, image, time, *weights):
-        change = self._convolve(functional.silu(_normalised(image, *weights[:2])), *weights[2:4], padding=1)
+        change = functional.conv2d(functional.silu(_normalised(image, *weights[:2])), *weights[2:4], padding=1)
         change = change + functional.linear(time, *weights[4:6])[:, :, None, None]
-        change = self._convolve(functional.silu(_normalised(change, *weights[6:8])), *weights[8:10], padding=1)
-        return change + (self._convolve(image, *weights[10:]) if weights[10:] else image)
+        change = functional.conv2d(functional.silu(_normalised(change, *weights[6:8])), *weights[8:10], padding=1)
+        return change + (functional.conv2d(image, *weights[10:]) if weights[10:] else image)
 
     def _shrink(self, image, *weights):
-        return self._convolve(functional.pad(image, (0, 1, 0, 1)), *weights, stride=2)
+        return functional.conv2d(functional.pad(image, (0, 1, 0, 1)), *weights, stride=2)
 
     def _enlarge(self, image, *weights):
-        return self._convolve(functional.interpolate(image, scale_factor=2), *weights, padding=1)
+        return functional.conv2d(functional.interpolate(image, scale_factor=2), *weights, padding=1)
 
 
 def sample(unet, image, steps):

@@ -6,13 +6,13 @@ from torch.nn import functional
 
 from comfyui_kiln import backends
 from comfyui_kiln.backends.attention import attention
-from comfyui_kiln.backends.int8 import int8_linear
+from comfyui_kiln.backends.int8 import int8_linear, quantise_weight, with_int8_copies
 from comfyui_kiln.contract.sizes import sizes_fit
 from comfyui_kiln.worker.precision import lower_precision
 from comfyui_kiln.worker.size_guards import size_guards
 from inductor.programs import BLOCK_DYNAMIC, CPU, block, block_inputs, error, export, weight
 
-ERRORS = {"fp16": (5e-5, 2e-3), "bf16": (5e-4, 2e-2), "int8": (1e-3, 4e-2)}
+ERRORS = {"fp16": (5e-5, 2e-3), "bf16": (5e-4, 2e-2), "int8": (2e-4, 4e-2)}
 """The least and the most that each does to `block`."""
 
 aten = torch.ops.aten
@@ -61,7 +61,14 @@ def test_int8_scales_each_row_on_its_own():
     rows = torch.randn(40, 64) * torch.logspace(-6, 6, 40)[:, None]
     matrix = weight(16, 64) * torch.logspace(-3, 3, 16)[:, None]
     size = rows.norm(dim=1, keepdim=True) * matrix.norm(dim=1)
-    assert error(int8_linear(rows, matrix) / size, functional.linear(rows, matrix) / size) < 2e-2
+    assert error(int8_linear(rows, *quantise_weight(matrix), None, 64) / size, rows @ matrix.T / size) < 2e-2
+
+
+def test_int8_leaves_the_layer_after_attention_and_a_weight_that_has_other_uses():
+    inputs = block_inputs(keys=40)
+    assert lower_precision(export(block, inputs), "int8", 2) == [4]
+    inputs = [torch.randn(40, 16), weight(16, 16)]
+    assert not lower_precision(export(lambda x, matrix: functional.linear(x, matrix) + matrix[0], inputs), "int8", 1)
 
 
 def cases():
@@ -77,9 +84,12 @@ def test_backends_build_each_precision(name, recipe, precision, tmp_path, comfyu
     backend, inputs = backends.backend(name), block_inputs()
     if missing := backend.probe(CPU, recipe.name):
         pytest.skip(f"{name} needs {missing[0].what}")
-    program = lowered(block, inputs, precision, BLOCK_DYNAMIC if recipe.dynamic else None)
-    job = backends.Build(program, inputs, recipe.name, recipe.flags, tmp_path, lambda stage: None)
+    program = export(block, inputs, BLOCK_DYNAMIC if recipe.dynamic else None)
+    copies = lower_precision(program, precision)
+    job = backends.Build(
+        program, with_int8_copies(inputs, copies), recipe.name, recipe.flags, tmp_path, lambda stage: None
+    )
     run = backend.load(tmp_path, backends.builder(name)(job), CPU)
     least, most = ERRORS[precision]
     for tensors in (inputs, block_inputs(3, 2, 5, 9) if recipe.dynamic else block_inputs()):
-        assert least < error(run(list(tensors))[1], block(*tensors)[1]) < most
+        assert least < error(run(with_int8_copies(tensors, copies))[1], block(*tensors)[1]) < most

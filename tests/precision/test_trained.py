@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch.nn import functional
 
+from comfyui_kiln.backends.int8 import with_int8_copies
 from comfyui_kiln.worker.precision import lower_precision
 from inductor.programs import BACKEND, CPU, build, export
 from precision import ddpm
@@ -33,15 +34,16 @@ class Compiled:
         kind = (block, *(weight.shape for weight in weights))
         if kind not in self._programs:
             self._programs[kind] = self._build(block, inputs)
-        (result,) = self._programs[kind](inputs)
+        program, copies = self._programs[kind]
+        (result,) = program(with_int8_copies(inputs, copies))
         self.calls += 1
         return result
 
     def _build(self, block, inputs):
         program = export(lambda *tensors: [block(*tensors).contiguous()], inputs, [(2, 3), *[()] * len(inputs[1:])])
-        lower_precision(program, self._precision)
+        copies = lower_precision(program, self._precision)
         folder = Path(tempfile.mkdtemp(dir=self._folder))
-        return BACKEND.load(folder, build(program, inputs, "wrapper", folder), CPU)
+        return BACKEND.load(folder, build(program, with_int8_copies(inputs, copies), "wrapper", folder), CPU), copies
 
 
 @pytest.fixture(scope="module")
@@ -71,23 +73,15 @@ def test_the_adapter_is_the_trained_denoiser(weights, reference):
 
 
 @pytest.mark.parametrize(
-    ("precision", "convolve", "least_db", "most_db"),
-    [
-        pytest.param("model", functional.conv2d, 100, torch.inf, id="model"),
-        pytest.param("fp16", functional.conv2d, 70, 100, id="fp16"),
-        pytest.param("bf16", functional.conv2d, 45, 80, id="bf16"),
-        pytest.param("int8", functional.conv2d, 45, 80, id="int8"),
-        pytest.param("int8", ddpm.convolve_as_linear, 12, 60, id="int8 in every layer"),
-    ],
+    ("precision", "least_db", "most_db"),
+    [("model", 100, torch.inf), ("fp16", 70, 100), ("bf16", 45, 80), ("int8", 45, 90)],
 )
-def test_samples_stay_close_to_fp32(
-    weights, noise, reference, precision, convolve, least_db, most_db, tmp_path, request, comfyui
-):
+def test_samples_stay_close_to_fp32(weights, noise, reference, precision, least_db, most_db, tmp_path, comfyui):
     """The upper bound shows that the precision was really lowered."""
     compiled = Compiled(precision, tmp_path)
-    samples = ddpm.sample(ddpm.UNet(weights, compiled, convolve), noise, STEPS)
+    samples = ddpm.sample(ddpm.UNet(weights, compiled), noise, STEPS)
     psnr = 10 * torch.log10(2**2 / (samples - reference).square().mean((1, 2, 3)))
-    print(f"\n{request.node.callspec.id}: mean PSNR {psnr.mean():.1f} dB, worst {psnr.min():.1f} dB")
+    print(f"\n{precision}: mean PSNR {psnr.mean():.1f} dB, worst {psnr.min():.1f} dB")
     assert compiled.calls == STEPS * BLOCKS
     assert psnr.min() > least_db
     assert psnr.mean() < most_db

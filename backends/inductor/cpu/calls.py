@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 
 from ...attention import broadcastable_mask
+from ...gguf_blocks import BLOCKS
+from ...packed_linear import FP8_FORMATS
 from ..library import pack_words, step_runner
 from ..pool import POOL
 
@@ -15,7 +17,9 @@ NAMESPACE = "kiln_cpu"
 """Of the ops in a graph, and the name by which a wrapper knows its `Kernels`."""
 
 STORAGE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2)
-"""What a weight may be stored in. In the order of `Type` in rows.h."""
+"""What a plain weight may be stored in."""
+_TYPES = (*(FP8_FORMATS.get(dtype, dtype) for dtype in STORAGE_TYPES), torch.int8, *BLOCKS)
+"""With the packings of bytes, in the order of `Type` in rows.h."""
 
 COMPUTE_TYPES = STORAGE_TYPES[:3]
 
@@ -25,14 +29,17 @@ _FEWEST_WINOGRAD_INPUTS = 16
 """With fewer channels, the transforms cost more than the products that they save."""
 
 
-def _data(tensor: torch.Tensor | None) -> tuple[int, int]:
-    return (0, 0) if tensor is None else (tensor.data_ptr(), STORAGE_TYPES.index(tensor.dtype))
+def _data(tensor: torch.Tensor | None, packing: str = "") -> tuple[int, int]:
+    if tensor is None:
+        return 0, 0
+    kind = packing if tensor.dtype == torch.uint8 else FP8_FORMATS.get(tensor.dtype, tensor.dtype)
+    return tensor.data_ptr(), _TYPES.index(kind)
 
 
-def _layer_data(*tensors: torch.Tensor | None) -> list[int]:
+def _layer_data(*tensors: torch.Tensor | None, packing: str = "") -> list[int]:
     if not all(tensor is None or tensor.is_contiguous() for tensor in tensors):
         raise ValueError("Kiln's CPU kernels take contiguous tensors")
-    return [field for tensor in tensors for field in _data(tensor)]
+    return [field for tensor in tensors for field in _data(tensor, packing)]
 
 
 def _heads_data(tensor: torch.Tensor | None) -> tuple[int, ...]:
@@ -65,10 +72,22 @@ class Kernels:
         self.run_steps = step_runner(self._library)
 
     def linear(self, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        return self._linear("kiln_linear", rows, weight, bias)
+        return self._linear("kiln_linear", rows, weight, None, bias)
 
-    def int8_linear(self, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        return self._linear("kiln_int8_linear", rows, weight, bias)
+    def packed_linear(
+        self,
+        rows: torch.Tensor,
+        weight: torch.Tensor,
+        scale: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        packing: str,
+    ) -> torch.Tensor:
+        return self._linear("kiln_linear", rows, weight, scale, bias, packing)
+
+    def int8_linear(
+        self, rows: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None, group: int
+    ) -> torch.Tensor:
+        return self._linear("kiln_int8_linear", rows, weight, scales, bias, group=group)
 
     def convolution(
         self,
@@ -108,9 +127,20 @@ class Kernels:
         )
         return out
 
-    def _linear(self, name: str, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def _linear(
+        self,
+        name: str,
+        rows: torch.Tensor,
+        weight: torch.Tensor,
+        scales: torch.Tensor | None,
+        bias: torch.Tensor | None,
+        packing: str = "",
+        group: int = 0,
+    ) -> torch.Tensor:
         out = self._empty((*rows.shape[:-1], weight.shape[0]), rows.dtype)
-        self._fill(name, out, *_layer_data(out, rows, weight, bias), math.prod(rows.shape[:-1]), *weight.shape)
+        tensors = _layer_data(out, rows, weight, bias, scales, packing=packing)
+        sizes = math.prod(rows.shape[:-1]), weight.shape[0], rows.shape[-1]
+        self._fill(name, out, *tensors, *sizes, 0 if scales is None else math.prod(scales.shape), group)
         return out
 
     def _fill(self, name: str, out: torch.Tensor, *fields: int | float) -> None:

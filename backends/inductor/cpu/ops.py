@@ -30,10 +30,14 @@ def _attention_result(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: obj
     return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
 
 
-_LINEAR_SCHEMA = "(Tensor rows, Tensor weight, Tensor? bias) -> Tensor"
+def _define_linear(name: str, rest: str) -> torch._ops.OpOverload:
+    schema = f"(Tensor rows, Tensor weight, {rest}) -> Tensor"
+    return _define(name, schema, _linear_result, torch.Tag.needs_contiguous_strides)
 
-linear = _define("linear", _LINEAR_SCHEMA, _linear_result, torch.Tag.needs_contiguous_strides)
-int8_linear = _define("int8_linear", _LINEAR_SCHEMA, _linear_result, torch.Tag.needs_contiguous_strides)
+
+linear = _define_linear("linear", "Tensor? bias")
+packed_linear = _define_linear("packed_linear", "Tensor? scale, Tensor? bias, str packing")
+int8_linear = _define_linear("int8_linear", "Tensor scales, Tensor? bias, int group")
 convolution = _define(
     "convolution",
     "(Tensor image, Tensor weight, Tensor? bias, int[] stride, int[] padding) -> Tensor",
@@ -47,4 +51,4 @@ attention = _define(
     torch.Tag.needs_exact_strides,
 )
 
-ALL = (linear, int8_linear, convolution, attention)
+ALL = (linear, packed_linear, int8_linear, convolution, attention)

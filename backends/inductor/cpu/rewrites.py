@@ -10,6 +10,7 @@ from torch.fx.node import map_arg
 
 from ...attention import attention, broadcastable_mask
 from ...int8 import int8_linear
+from ...packed_linear import packed_linear
 from ..processor import Processor
 from . import ops
 from .calls import COMPUTE_TYPES, LONGEST_STRIDE, STORAGE_TYPES
@@ -79,7 +80,12 @@ def _int8_linear(node: Node, processor: Processor) -> Node | None:
     arguments = _arguments(node)
     if processor.has_amx or not _is_plain_layer(arguments, 2):
         return None
-    return node.graph.call_function(ops.int8_linear, _layer_operands(arguments))
+    arguments["bias"] = _as_stored(arguments["bias"])
+    return node.graph.call_function(ops.int8_linear, tuple(arguments.values()))
+
+
+def _packed_linear(node: Node, processor: Processor) -> Node | None:
+    return node.graph.call_function(ops.packed_linear, tuple(_arguments(node).values()))
 
 
 def _per_axis(values: list[int]) -> list[int]:
@@ -147,6 +153,7 @@ def _widen(node: Node, processor: Processor) -> Node | None:
 
 _REWRITES: dict[str, tuple[Collection[torch._ops.OpOverload], Callable[[Node, Processor], Node | None]]] = {
     "linear": ([aten.linear.default], _linear),
+    "packed_linear": ([packed_linear], _packed_linear),
     "int8_linear": ([int8_linear], _int8_linear),
     "convolution": ([aten.conv2d.default], _convolution),
     "attention": ([attention], _attention),

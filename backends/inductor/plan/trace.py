@@ -15,7 +15,7 @@ from .recording import Recording, Value, whole_numbers
 from .steps import Address, Buffer, Constant, Layout, NativeCall, Operand, Step, Stream, Unplannable
 
 _ARITHMETIC = ("abs", "bool", "complex", "float", "int", "len", "max", "min", "pow", "round")
-_KEEP_NOTHING = ("extern_kernels.", "kiln_attention", "assert_")
+_KEEP_NOTHING = ("extern_kernels.", "kiln_attention", "kiln_kitchen_linear", "kiln_int8_fastest", "assert_")
 """Any other function gets tensors with memory of their own, as an attention override may store its keys."""
 
 _guards: Any = torch._C._dynamo.guards

@@ -1,6 +1,7 @@
 """The node pack that the harness adds to its servers. ComfyUI imports it; the harness does not."""
 
 from .flops import CountFlops, install_flops_route
+from .gguf_layers import GgufLoader
 from .inputs import FlatLatent, FreshLatent, ImageAsLatent, LatentStreams, SeededConditioning, SeededImage, VAENoise
 from .measurements import install_measurements
 from .stated_models import install_stated_models
@@ -11,6 +12,7 @@ NODE_CLASS_MAPPINGS = {
     "HarnessCountFlops": CountFlops,
     "HarnessFlatLatent": FlatLatent,
     "HarnessFreshLatent": FreshLatent,
+    "HarnessGgufLoader": GgufLoader,
     "HarnessImage": SeededImage,
     "HarnessImageAsLatent": ImageAsLatent,
     "HarnessLatentStreams": LatentStreams,

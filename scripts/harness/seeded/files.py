@@ -13,14 +13,14 @@ from .flux import Flux
 from .layers import Layout
 from .lora import lora_layout
 from .unet import UNet
-from .writer import DTYPES, write_safetensors
+from .writer import DTYPES, PACKINGS, write_safetensors
 
 # Raise the number when a layout or a distribution changes, so that older files are not used.
 MODELS_FOLDER = GENERATED / "models-1"
 # Each kind of file, and the ComfyUI model folder that holds it.
 SUBFOLDERS = {"model": "diffusion_models", "lora": "loras", "controlnet": "controlnet", "vae": "vae"}
 
-_NAME = re.compile(rf"seeded_({'|'.join(SUBFOLDERS)})_([\w-]+)_(\d+)_({'|'.join(DTYPES)})\.safetensors")
+_NAME = re.compile(rf"seeded_({'|'.join(SUBFOLDERS)})_([\w-]+)_(\d+)_({'|'.join([*DTYPES, *PACKINGS])})\.safetensors")
 
 
 class ClassMissingError(ValueError):
@@ -46,7 +46,11 @@ class SeededFile:
     def ensure(self, models_folder: Path = MODELS_FOLDER) -> Path:
         """The file's path, after writing it if it is not there yet."""
         path = models_folder / SUBFOLDERS[self.kind] / self.name
-        if not path.exists():
+        if not path.exists() and self.dtype in PACKINGS:
+            from .quantised import write_quantised  # It imports torch, which takes seconds.
+
+            write_quantised(path, self._layout(), f"{self.kind}/{self.seed}", self.dtype, self._metadata())
+        elif not path.exists():
             write_safetensors(path, self._layout(), f"{self.kind}/{self.seed}", self.dtype, self._metadata())
         return path
 

@@ -14,6 +14,8 @@ from .layers import Layout, RandomTensor
 
 # The format's name for each dtype, and its size in bytes.
 DTYPES = {"fp32": ("F32", 4), "fp16": ("F16", 2), "bf16": ("BF16", 2)}
+# What may stand in a model's dtype. The last is GGUF's Q4_K, which only HarnessGgufLoader loads.
+PACKINGS = ("scaledfp8", "int8", "convrot", "q4k")
 
 
 def write_safetensors(
@@ -27,7 +29,7 @@ def write_safetensors(
         with partial.open("wb") as file:
             file.write(len(header).to_bytes(8, "little") + header)
             for name, tensor in layout.items():
-                file.write(_encode(_draw(tensor, f"{seed}/{name}"), dtype))
+                file.write(_encode(draw(tensor, f"{seed}/{name}"), dtype))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -45,7 +47,7 @@ def _header(layout: Layout, dtype: str, metadata: Mapping[str, str] | None) -> b
     return text + b" " * (-len(text) % 8)
 
 
-def _draw(tensor: RandomTensor, seed: str) -> NDArray[np.float32]:
+def draw(tensor: RandomTensor, seed: str) -> NDArray[np.float32]:
     # Uniform values are several times faster to draw than normal ones, and only the variance matters.
     values = np.random.default_rng(zlib.crc32(seed.encode())).random(math.prod(tensor.shape), dtype=np.float32)
     span = tensor.deviation * math.sqrt(12)

@@ -1,4 +1,4 @@
-// A linear layer in 8 bits, as in backends/int8.py. The input is quantised first, and the weight as it is packed.
+// A linear layer in 8 bits, as in backends/int8.py. The input is rotated and quantised first.
 #pragma once
 #include <float.h>
 
@@ -7,39 +7,34 @@
 constexpr float LARGEST_INT8 = 127;
 constexpr Index INTEGER_RUN = INTEGERS_PER_WORD * LANES;
 
-// NaN if the row holds one.
-NOINLINE float scale_of(Data row, Index count) {
-  float lanes[2 * LANES];
+// NaN if the row holds one. It reads whole vectors.
+NOINLINE float scale_of(const float* row, Index count) {
+  float lanes[LANES];
   Vector peak = splat(0);
-  const Index whole = count / (2 * LANES) * (2 * LANES);
-  with_constant_type(row, [&](Data from) {
-    for (Index i = 0; i < whole; i += 2 * LANES)
-      peak = larger_magnitude(peak, larger_magnitude(load(from + i), load(from + i + LANES)));
-  });
-  read_floats(lanes, row + whole, count - whole);
-  for (Index i = 0; i < count - whole; i += LANES) peak = larger_magnitude(peak, load(lanes + i));
+  for (Index i = 0; i < count; i += LANES) peak = larger_magnitude(peak, load(row + i));
   store(lanes, peak);
   float largest = FLT_MIN * LARGEST_INT8;
   for (Index i = 0; i < LANES; i++) largest = lanes[i] > largest || lanes[i] != lanes[i] ? lanes[i] : largest;
   return largest / LARGEST_INT8;
 }
 
+INLINE Vector words_at(Data from, Vector factor, uint32_t shift) {
+  Vector values[INTEGERS_PER_WORD];
+  UNROLL for (int i = 0; i < INTEGERS_PER_WORD; i++) values[i] = load(from + i * LANES) * factor;
+  return to_integers(values, shift);
+}
+
 // Writes whole vectors, which end in zeros.
-NOINLINE void quantise(float* to, Data row, Index count, float scale, uint32_t shift) {
+template <Type TYPE>
+NOINLINE void quantise(float* to, char* bytes, Index count, float scale, uint32_t shift) {
+  const Data row = {bytes, TYPE};
   const Vector factor = splat(1 / scale);
-  const auto words_at = [&](Data from) {
-    Vector values[INTEGERS_PER_WORD];
-    UNROLL for (int i = 0; i < INTEGERS_PER_WORD; i++) values[i] = load(from + i * LANES) * factor;
-    return to_integers(values, shift);
-  };
   const Index whole = count / INTEGER_RUN * INTEGER_RUN;
-  with_constant_type(row, [&](Data from) {
-    for (Index i = 0; i < whole; i += INTEGER_RUN) store(to + i / INTEGERS_PER_WORD, words_at(from + i));
-  });
+  for (Index i = 0; i < whole; i += INTEGER_RUN) store(to + i / INTEGERS_PER_WORD, words_at(row + i, factor, shift));
   if (whole < count) {
     float rest[INTEGER_RUN] = {};
     read_floats(rest, row + whole, count - whole);
-    store(to + whole / INTEGERS_PER_WORD, words_at(floats_at(rest)));
+    store(to + whole / INTEGERS_PER_WORD, words_at(floats_at(rest), factor, shift));
   }
 }
 
@@ -53,46 +48,71 @@ NOINLINE uint32_t excess_of(const float* row, Index words) {
   return excess;
 }
 
-struct QuantisedWeight {
-  const Linear& layer;
-  const float* scales;
-};
+// The 16 by 16 power of the Hadamard matrix is a small product. Each further factor mixes whole vectors.
+NOINLINE void rotate(float* row, Index count, Index group, const float* hadamard) {
+  for (float* values = row; values < row + count; values += 16) {
+    Vector sums[16 / LANES];
+    UNROLL for (int i = 0; i < 16 / LANES; i++) sums[i] = splat(0);
+    UNROLL for (int from = 0; from < 16; from++) {
+      UNROLL for (int i = 0; i < 16 / LANES; i++)
+        sums[i] = multiply_add(values[from], load(hadamard + 16 * from + i * LANES), sums[i]);
+    }
+    UNROLL for (int i = 0; i < 16 / LANES; i++) store(values + i * LANES, sums[i]);
+  }
+  for (Index step = 16; step < group; step *= 4)
+    for (float* four = row; four < row + count; four += 4 * step)
+      for (float* at = four; at < four + step; at += LANES) {
+        Vector values[4];
+        UNROLL for (int i = 0; i < 4; i++) values[i] = load(at + i * step);
+        const Vector sum = (values[0] + values[1]) + (values[2] + values[3]);
+        UNROLL for (int i = 0; i < 4; i++) store(at + i * step, multiply_add(-2, values[3 - i], sum));
+      }
+}
 
-static void pack_quantised_weight(float* panel, const void* right, Index, Index column, Index columns, Index start,
-                                  Index words, bool) {
-  const QuantisedWeight& weight = *static_cast<const QuantisedWeight*>(right);
-  const Linear& p = weight.layer;
-  const Index first = INTEGERS_PER_WORD * start, count = smaller(INTEGERS_PER_WORD * words, p.inputs - first);
-  pack_rows(panel, p.weight + column * p.inputs + first, p.inputs, columns, count, INTEGERS_PER_WORD,
-            [&](float* to, Data from, Index taken, Index row) {
-              quantise(to, from, taken, weight.scales[column + row], RIGHT_SHIFT);
-            });
+// With the whole rotation's normalisation in it.
+INLINE void fill_hadamard(float* matrix, Index group) {
+  float size = 1;
+  for (Index width = 1; width < group; width *= 4) size /= 2;
+  for (int row = 0; row < 16; row++)
+    for (int column = 0; column < 16; column++)
+      matrix[16 * row + column] = (row % 4 + column % 4 == 3) == (row / 4 + column / 4 == 3) ? size : -size;
+}
+
+static void pack_int8_weight(float* panel, const void* right, Index, Index column, Index columns, Index start,
+                             Index words, bool) {
+  const Linear& p = *static_cast<const Linear*>(right);
+  const Index offset = INTEGERS_PER_WORD * start, count = smaller(INTEGERS_PER_WORD * words, p.inputs - offset);
+  pack_rows(panel, columns, count, INTEGERS_PER_WORD, [&](float* to, Index row, Index first, Index taken) {
+    const Data from = p.weight + (column + row) * p.inputs + offset + first;
+    if (row + ROWS_AHEAD < columns) prefetch_run(from + ROWS_AHEAD * p.inputs, taken);
+    quantise<INT8>(to, from.bytes, taken, 1, RIGHT_SHIFT);
+  });
 }
 
 KERNEL kiln_int8_linear(const Linear& p, float* workspace, Index threads) {
-  const Index words = round_up(p.inputs, INTEGER_RUN) / INTEGERS_PER_WORD, rows = round_up(p.rows, CACHE_LINE_WORDS);
-  const Index own = rows * (words + 2) + round_up(p.outputs, PANEL);
-  QuantisedWeight weight = {p};
+  const Index width = round_up(p.inputs, INTEGER_RUN), words = width / INTEGERS_PER_WORD;
+  const Index rows = round_up(p.rows, CACHE_LINE_WORDS), columns = round_up(p.outputs, PANEL);
+  const Index own = rows * (words + 2) + columns + threads * width;
   Quantisation quantisation = {};
-  Product product = {p.out, {}, {}, p.bias, 1, p.rows, p.outputs, words, false, pack_quantised_weight, &weight};
+  Product product = {p.out, {}, {}, p.bias, 1, p.rows, p.outputs, words, false, pack_int8_weight, &p};
   product.quantisation = &quantisation;
   if (!workspace) return own + multiply_layer(product, nullptr, threads);
 
   float *input = workspace, *row_scales = input + rows * words, *column_scales = row_scales + 2 * rows;
   uint32_t* excess = reinterpret_cast<uint32_t*>(row_scales + rows);
-  clear(column_scales, round_up(p.outputs, PANEL));
-#pragma omp parallel num_threads(int(threads))
-  {
-#pragma omp for schedule(dynamic, PANEL) nowait
-    for (Index column = 0; column < p.outputs; column++)
-      column_scales[column] = scale_of(p.weight + column * p.inputs, p.inputs);
-#pragma omp for schedule(dynamic, LANES) nowait
-    for (Index row = 0; row < p.rows; row++) {
-      row_scales[row] = scale_of(p.input + row * p.inputs, p.inputs);
-      quantise(input + row * words, p.input + row * p.inputs, p.inputs, row_scales[row], 0);
-      excess[row] = RIGHT_SHIFT ? excess_of(input + row * words, words) : 0;
-    }
+  const float* scales = reinterpret_cast<const float*>(p.scales.bytes);
+  for (Index column = 0; column < columns; column++) column_scales[column] = scales[smaller(column, p.scale_count - 1)];
+  alignas(64) float hadamard[16 * 16];
+  fill_hadamard(hadamard, p.rotated_group);
+#pragma omp parallel for schedule(dynamic, LANES) num_threads(int(threads))
+  for (Index row = 0; row < p.rows; row++) {
+    float* values = column_scales + columns + omp_get_thread_num() * width;
+    read_floats(values, p.input + row * p.inputs, p.inputs);
+    if (p.rotated_group) rotate(values, p.inputs, p.rotated_group, hadamard);
+    row_scales[row] = scale_of(values, p.inputs);
+    quantise<FLOAT32>(input + row * words, reinterpret_cast<char*>(values), p.inputs, row_scales[row], 0);
+    excess[row] = RIGHT_SHIFT ? excess_of(input + row * words, words) : 0;
   }
-  product.left = floats_at(input), weight.scales = column_scales, quantisation = {row_scales, column_scales, excess};
+  product.left = floats_at(input), quantisation = {row_scales, column_scales, excess};
   return own + multiply_layer(product, workspace + own, threads);
 }

@@ -1,16 +1,35 @@
 // out[rows][outputs] = input[rows][inputs] * transposed weight[outputs][inputs] + bias
 #pragma once
+#include "gguf.h"
 #include "strassen.h"
 
 struct Linear {
-  Data out, input, weight, bias;
-  Index rows, outputs, inputs;
+  Data out, input, weight, bias, scales;
+  // `scales` may be absent. It has one float for the whole weight or, in int8, one for each output.
+  Index rows, outputs, inputs, scale_count, rotated_group;
 };
+
+// Writes whole vectors: the last one ends in zeros.
+NOINLINE void read_weight(float* to, const Linear& p, Index output, Index first, Index count) {
+  if (p.weight.type >= Q8_0) return read_gguf(to, p.weight, p.inputs, output, first, count);
+  read_floats(to, p.weight + output * p.inputs + first, count);
+  if (!p.scales.bytes) return;
+  const Vector scale = splat(*reinterpret_cast<const float*>(p.scales.bytes));
+  for (Index i = 0; i < count; i += LANES) store(to + i, load(to + i) * scale);
+}
 
 static void pack_weight(float* panel, const void* right, Index, Index column, Index columns, Index start, Index count,
                         bool pairs) {
   const Linear& p = *static_cast<const Linear*>(right);
-  pack_transposed(panel, p.weight + column * p.inputs + start, p.inputs, columns, count, pairs);
+  if (p.weight.type < Q8_0 && !p.scales.bytes)
+    return pack_transposed(panel, p.weight + column * p.inputs + start, p.inputs, columns, count, pairs);
+  pack_rows(panel, columns, count, pairs ? 2 : 1, [&](float* to, Index row, Index first, Index taken) {
+    alignas(64) float values[2 * PACKED_RUN];
+    if (p.scales.bytes && row + ROWS_AHEAD < columns)
+      prefetch_run(p.weight + (column + row + ROWS_AHEAD) * p.inputs + start + first, taken);
+    read_weight(pairs ? values : to, p, column + row, start + first, taken);
+    if (pairs) read_words(to, floats_at(values), taken, true);
+  });
 }
 
 INLINE Index multiply_layer(const Product& p, float* workspace, Index threads) {
@@ -31,7 +50,7 @@ NOINLINE Index linear_of_few_rows(const Linear& p, float* workspace, Index threa
     float *weights = workspace + (p.rows + omp_get_thread_num()) * width, sums[FEW_ROWS][LANES];
     for (Index row = 0; row < p.rows; row++) read_optional(sums[row], p.bias, first, count);
     for (Index output = 0; output < count; output++) {
-      read_floats(weights, p.weight + (first + output) * p.inputs, p.inputs);
+      read_weight(weights, p, first + output, 0, p.inputs);
       for (Index row = 0; row < p.rows; row++) {
         const float* input = workspace + row * width;
         Vector even = splat(0), odd = splat(0);

@@ -2,8 +2,8 @@
 #pragma once
 #include "vector.h"
 
-// In the order of `STORAGE_TYPES` in calls.py.
-enum Type : Index { FLOAT32, BFLOAT16, FLOAT16, FLOAT8_E4M3, FLOAT8_E5M2 };
+// In the order of `_TYPES` in calls.py. Only gguf.h reads those from Q8_0 on.
+enum Type : Index { FLOAT32, BFLOAT16, FLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, INT8, Q8_0, Q4_0, Q4_K, Q5_K, Q6_K };
 
 INLINE Index smaller(Index a, Index b) { return a < b ? a : b; }
 INLINE Index larger(Index a, Index b) { return a < b ? b : a; }
@@ -28,6 +28,7 @@ INLINE Vector load(Data from) {
   if (from.type == FLOAT32) return load(reinterpret_cast<const float*>(from.bytes));
   if (from.type == BFLOAT16) return from_bfloat16(load_halves(from.bytes));
   if (from.type == FLOAT16) return from_float16(load_halves(from.bytes));
+  if (from.type == INT8) return load_int8(from.bytes);
   return from.type == FLOAT8_E4M3 ? load_float8_e4m3(from.bytes) : load_float8_e5m2(from.bytes);
 }
 

@@ -127,21 +127,22 @@ INLINE void join_rows(float* to, const float* first, const float* second, Index 
 #endif
 }
 
+constexpr Index PACKED_RUN = 512, ROWS_AHEAD = 2;
+
 // Makes up to PANEL rows of a matrix the columns of a panel, whose depth is rounded up to whole vectors.
-// `read` turns a run of a row into words.
+// `read(to, row, first, count)` turns a run of a row into at most PACKED_RUN words.
 template <typename Read>
-INLINE void pack_rows(float* panel, Data matrix, Index row_step, Index rows, Index count, Index per_word, Read read) {
-  constexpr Index RUN = 512, STAGED_STEP = RUN + LANES, ROWS_AHEAD = 2;
+INLINE void pack_rows(float* panel, Index rows, Index count, Index per_word, Read read) {
+  constexpr Index STAGED_STEP = PACKED_RUN + LANES;
   alignas(64) float staged[LANES * STAGED_STEP];
-  const Index run_count = per_word * RUN;
+  const Index run_count = per_word * PACKED_RUN;
   for (Index first = 0; first < PANEL; first += LANES) {
     for (Index done = 0; done < count; done += run_count) {
       const Index taken = smaller(count - done, run_count), words = divide_up(taken, per_word);
       for (Index row = first; row < first + LANES; row++) {
         float* to = staged + (row - first) * STAGED_STEP;
-        if (row + ROWS_AHEAD < rows) prefetch_run(matrix + (row + ROWS_AHEAD) * row_step + done, taken);
         if (row < rows)
-          read(to, matrix + row * row_step + done, taken, row);
+          read(to, row, done, taken);
         else
           clear(to, round_up(words, LANES));
       }
@@ -153,6 +154,8 @@ INLINE void pack_rows(float* panel, Data matrix, Index row_step, Index rows, Ind
 }
 
 NOINLINE void pack_transposed(float* panel, Data matrix, Index row_step, Index rows, Index count, bool pairs) {
-  pack_rows(panel, matrix, row_step, rows, count, pairs ? 2 : 1,
-            [&](float* to, Data from, Index taken, Index) { read_words(to, from, taken, pairs); });
+  pack_rows(panel, rows, count, pairs ? 2 : 1, [&](float* to, Index row, Index first, Index taken) {
+    if (row + ROWS_AHEAD < rows) prefetch_run(matrix + (row + ROWS_AHEAD) * row_step + first, taken);
+    read_words(to, matrix + row * row_step + first, taken, pairs);
+  });
 }

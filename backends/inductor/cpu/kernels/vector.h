@@ -90,10 +90,28 @@ INLINE Vector from_float16(Halves bits) { return {OP(cvtph_ps)(bits)}; }
 INLINE Halves to_float16(Vector value) { return OP(cvtps_ph)(value.lanes, _MM_FROUND_TO_NEAREST_INT); }
 INLINE Vector from_bfloat16(Halves bits) { return from_bits(OP(slli_epi32)(OP(cvtepu16_epi32)(bits), 16)); }
 
-INLINE Halves load_into_high_bytes(const void* from) {
+INLINE __m128i load_bytes(const void* from) {
   __m128i bytes = _mm_setzero_si128();
   memcpy(&bytes, from, LANES);
-  return HALF_OP(slli_epi16)(HALF_OP(cvtepu8_epi16)(bytes), 8);
+  return bytes;
+}
+
+INLINE Vector load_int8(const void* from) { return {OP(cvtepi32_ps)(OP(cvtepi8_epi32)(load_bytes(from)))}; }
+
+// Of each byte, `bits` bits from `shift` on, as a number.
+INLINE Vector load_field(const void* from, Index shift, int bits) {
+  const Integers shifted = OP(srl_epi32)(OP(cvtepu8_epi32)(load_bytes(from)), _mm_cvtsi32_si128(int(shift)));
+  return {OP(cvtepi32_ps)(BITS (and)(shifted, OP(set1_epi32)((1 << bits) - 1)))};
+}
+
+INLINE Vector splat_float16(const void* from) {
+  short bits;
+  memcpy(&bits, from, sizeof bits);
+  return from_float16(HALF_OP(set1_epi16)(bits));
+}
+
+INLINE Halves load_into_high_bytes(const void* from) {
+  return HALF_OP(slli_epi16)(HALF_OP(cvtepu8_epi16)(load_bytes(from)), 8);
 }
 
 INLINE Vector load_float8_e5m2(const void* from) { return from_float16(load_into_high_bytes(from)); }
