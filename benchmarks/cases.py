@@ -1,6 +1,6 @@
 """What is measured, and who takes part. Every server of a case gets ComfyUI's fastest settings for its precision."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -14,6 +14,8 @@ class Contender:
     """A peer's node."""
     cpu_only: bool = False
     gpu_only: bool = False
+    loads_floats: bool = False
+    """Whether it takes the bf16 file in place of a case's quantised one."""
 
 
 def _kiln(name: str, backend: str, gpu_only: bool = False, **options: str) -> Contender:
@@ -23,7 +25,7 @@ def _kiln(name: str, backend: str, gpu_only: bool = False, **options: str) -> Co
     )
 
 
-EAGER, KILN = "eager", "inductor"
+EAGER, KILN, FLOATS = "eager", "inductor", "floats"
 DISPATCH = "dispatch"
 """A case of its own kind: Kiln's time in a region call."""
 DispatchTimes = dict[str, dict[str, float]]
@@ -41,8 +43,10 @@ CONTENDERS = {
         _kiln("dynamic", "inductor", shapes="dynamic"),
         _kiln("high", "inductor", gpu_only=True, effort="high"),
         _kiln("int8", "inductor", precision="int8"),
+        replace(_kiln(FLOATS, "inductor"), loads_floats=True),
     )
 }
+_PACKINGS = ("scaledfp8", "int8", "convrot", "q4k")
 _PEERS = ("core", "openvino", "iree", "tensorrt", "high")
 
 
@@ -59,6 +63,8 @@ class Case:
     is_vae: bool = False
     weight_dtype: str = "default"
     """The loader's widget. Any other is for a GPU."""
+    packing: str | None = None
+    """Of the quantised file that it loads."""
     has_convolutions: bool = False
     is_host_bound: bool = False
     """It runs on one thread, and has a size and a number of steps of its own."""
@@ -69,6 +75,9 @@ class Case:
         return self.weight_dtype == "default" and not (is_emulated and self.has_convolutions)
 
     def flags(self, *, keeps_on_card: bool) -> list[str]:
+        if self.packing and keeps_on_card:
+            # A card multiplies these files in the precision that ComfyUI chooses.
+            return ["--use-pytorch-cross-attention", "--highvram"]
         precision = f"--{self.precision}-{'vae' if self.is_vae else 'unet'}"
         return ["--use-pytorch-cross-attention", precision, *["--highvram"] * keeps_on_card]
 
@@ -83,6 +92,7 @@ CASES = {
     "flux-fp32": Case("flux-slice", "flux", "fp32", (*_PEERS, "auto")),
     "flux-bf16": Case("flux-slice", "flux", "bf16", (*_PEERS, "dynamic", "int8")),
     "flux-fp8": Case("flux-slice", "flux", "bf16", ("core",), weight_dtype="fp8_e4m3fn_fast"),
+    **{f"flux-{name}": Case("flux-slice", "flux", "fp32", (FLOATS,), packing=name) for name in _PACKINGS},
     "sdxl-fp32": Case("sdxl-slice", "sdxl", "fp32", has_convolutions=True),
     "sdxl-bf16": Case("sdxl-slice", "sdxl", "bf16", has_convolutions=True),
     "wan-bf16": Case("wan-slice", "wan", "bf16"),

@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from cases import CASES, CONTENDERS, EAGER, KILN, Case, Contender
+from cases import CASES, CONTENDERS, EAGER, FLOATS, KILN, Case, Contender
 from harness import (
     ComfyServer,
     Graph,
@@ -52,6 +52,8 @@ class Figures:
     kiln_lead: float = 1.0
     """How many times as fast Kiln's Inductor was in the same rounds."""
     error: float = 0.0
+    error_to_floats: float | None = None
+    """With a quantised file, against the bf16 one."""
     compiled_share: float | None = None
     peak_bytes: dict[str, int] = field(default_factory=dict)
     first_picture_s: dict[str, float] = field(default_factory=dict)
@@ -100,6 +102,7 @@ class _Side:
             size=(size + wider, size),
             steps=steps,
             seed=seed,
+            checkpoint_dtype=None if contender.loads_floats or counted else case.packing,
             kiln=contender.kiln,
             options=contender.options,
             before=case.model_nodes(on_gpu=has_gpu()),
@@ -212,5 +215,8 @@ def _take_turns(sides: list[_Side], settings: Settings) -> list[float]:
             own += steps
             results.append(result)
             side.figures.error = max(side.figures.error, relative_error(result.latent, results[0].latent))
+        if sides[-1].figures.name == FLOATS:
+            for side, result in zip(sides[:-1], results, strict=False):
+                side.figures.error_to_floats = relative_error(result.latent, results[-1].latent)
         print("  " + ", ".join(f"{side.figures.name} {side.all_seconds[-1]:.3f} s" for side in sides), flush=True)
     return list(map(statistics.median, seconds))

@@ -18,6 +18,7 @@ _LABELS = {
     "dynamic": "Kiln inductor, dynamic",
     "high": "Kiln inductor, high effort",
     "int8": "Kiln inductor, int8",
+    "floats": "Kiln inductor, on the bf16 file",
     "core": "TorchCompileModel",
     "openvino": "OpenVINO",
 }
@@ -92,6 +93,6 @@ def _cells(entry: Measurement, row: Figures) -> list[str]:
         f"{row.kiln_lead:.2f}×",
         f"{entry.flops / row.seconds / entry.peak_flops_per_s:.0%}" if entry.flops else "",
         f"{memory / 1e9:.1f} GB, {memory / entry.figures[0].peak_bytes[place]:.2f}×",
-        f"{row.error:.0e}" if row.error else "",
+        f"{row.error_to_floats:.2e}" if row.error_to_floats else f"{row.error:.0e}" if row.error else "",
         f"{row.first_picture_s['cold']:.0f} s",
     ]

@@ -31,6 +31,12 @@ class KilnBenchmark(io.ComfyNode):
                     tooltip="Any value but 1 doubles a step's work.",
                 ),
                 OPTIONS.Input("options", optional=True, tooltip="Limits, precision and shapes for the builds."),
+                io.Boolean.Input(
+                    "every_precision",
+                    default=False,
+                    optional=True,
+                    tooltip="Also times the first backend that works in each other precision, with its error.",
+                ),
             ],
             outputs=[io.String.Output(display_name="table"), io.Image.Output(display_name="chart")],
             hidden=[io.Hidden.unique_id],
@@ -39,7 +45,14 @@ class KilnBenchmark(io.ComfyNode):
 
     @classmethod
     def execute(
-        cls, model: Any, positive: Any, latent: Any, steps: int = 20, cfg: float = 1.0, options: Any = None
+        cls,
+        model: Any,
+        positive: Any,
+        latent: Any,
+        steps: int = 20,
+        cfg: float = 1.0,
+        options: Any = None,
+        every_precision: bool = False,
     ) -> Any:
         import numpy
         import torch
@@ -48,7 +61,9 @@ class KilnBenchmark(io.ComfyNode):
         from ..runtime.diagnostics.benchmark import as_table, compare_backends
         from ..runtime.diagnostics.chart import bar_chart
 
-        contenders = compare_backends(model, positive, latent["samples"], cfg, options, cls.hidden.unique_id)
+        contenders = compare_backends(
+            model, positive, latent["samples"], cfg, options, cls.hidden.unique_id, every_precision
+        )
         table = as_table(contenders, steps)
         chart = bar_chart({"Seconds per step": {row.name: row.seconds for row in contenders if not row.absent}})
         host.show_on_node(cls.hidden.unique_id, table)

@@ -98,7 +98,7 @@ def _append_input(program: torch.export.ExportedProgram, name: str, value: torch
     signature = program.module_call_graph[0].signature
     assert signature is not None
     signature.in_spec = tree_structure(((0,) * (len(placeholders) + 1), {}))
-    signature.forward_arg_names = None
+    signature.forward_arg_names = program.example_inputs = None
     return node
 
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import comfy.sample
@@ -13,7 +13,7 @@ from ... import backends
 from ...contract.clock import synchronised_clock
 from ..attach.model import unwrapped, wrap_model
 from ..engine import engine
-from ..options import NodeOptions, Options
+from ..options import PRECISIONS, NodeOptions, Options
 
 EAGER = "eager"
 _ROUNDS = 2
@@ -36,18 +36,29 @@ class Contender:
 
 
 def compare_backends(
-    patcher: Any, positive: Any, latent: torch.Tensor, cfg: float, options: Options | None, node_id: str | None
+    patcher: Any,
+    positive: Any,
+    latent: torch.Tensor,
+    cfg: float,
+    options: Options | None,
+    node_id: str | None,
+    every_precision: bool = False,
 ) -> list[Contender]:
     """Eager comes first. The contenders take turns, so that a change in the machine's load reaches them all."""
     plain = unwrapped(patcher)
     latent = comfy.sample.fix_empty_latent_channels(plain, latent)
     eager = Contender(EAGER, plain)
-    others = [
-        Contender(name, wrap_model(plain, NodeOptions(name, "wait", options=options, node_id=node_id)))
-        for name in backends.NAMES
-    ]
-    for contender in others:
-        _build(contender, positive, latent, cfg)
+
+    def built(name: str, backend: str, chosen: Options | None) -> Contender:
+        contender = Contender(name, wrap_model(plain, NodeOptions(backend, "wait", options=chosen, node_id=node_id)))
+        _build(contender, backend, positive, latent, cfg)
+        return contender
+
+    others = [built(name, name, options) for name in backends.NAMES]
+    if every_precision and (backend := next((each.name for each in others if not each.absent), None)):
+        usual = options or Options()
+        lowered = (replace(usual, precision=precision) for precision in PRECISIONS if precision != usual.precision)
+        others += [built(f"{backend}, {each.precision}", backend, each) for each in lowered]
     # A step on a GPU is short, and the first of a run includes the sampler's start.
     steps = 2 if patcher.load_device.type == "cpu" else 6
     for _ in range(_ROUNDS):
@@ -59,12 +70,12 @@ def compare_backends(
     return [eager, *others]
 
 
-def _build(contender: Contender, positive: Any, latent: torch.Tensor, cfg: float) -> None:
+def _build(contender: Contender, backend: str, positive: Any, latent: torch.Tensor, cfg: float) -> None:
     if engine().settings.mode == "off":
         contender.absent = "the setting mode is off"
         return
     try:
-        backends.backend(contender.name).recipes(contender.patcher.load_device)
+        backends.backend(backend).recipes(contender.patcher.load_device)
     except backends.UnsupportedError as error:
         contender.absent = str(error)
         return

@@ -26,6 +26,10 @@ class Case:
     """An estimate of the VRAM that a step needs beside the weights."""
     tokens: int = 77
     frames: int | None = None
+    packing: str | None = None
+    """Of its quantised file."""
+    precision: str = "model"
+    """Kiln's. Eager keeps the model's own."""
 
     @property
     def label(self) -> str:
@@ -53,15 +57,24 @@ FULL = {
     "wan": Case("Wan 1.3B", "wan", _wan(12, 8960, 30), 480, 7, weights_gb=2.6, working_gb=1.2, tokens=512, frames=33),
     VAE: Case("VAE decode", "sd15", classes.SD_VAE, 1024, 7, weights_gb=0.2, working_gb=5.0),
 }
+# On the small Wan, so that they fit every card and the time that is left.
+QUANTISED = {
+    "int8": replace(FULL["wan"], title="Wan 1.3B with precision=int8", precision="int8", working_gb=2.5),
+    "convrot": replace(FULL["wan"], title="Wan 1.3B from an int8 file", packing="convrot", weights_gb=1.4),
+    "fp8": replace(FULL["wan"], title="Wan 1.3B from a scaled fp8 file", packing="scaledfp8", weights_gb=1.4),
+    "gguf": replace(FULL["wan"], title="Wan 1.3B from Q4_K", packing="q4k", weights_gb=0.9),
+}
+FULL |= QUANTISED
 
 
 def _tiny(name: str) -> Case:
     full = FULL[name]
     # Wan is deep enough for its blocks to repeat, and TAESD takes a single build.
     own = {"wan": _wan(2, 1024, 4), VAE: ComfyClass("comfy.taesd.taesd.TAESD", {}, takes_operations=False)}
-    architecture = own.get(name) or MODELS[full.seeded].architecture
+    architecture = own.get(VAE if name == VAE else full.seeded) or MODELS[full.seeded].architecture
     frames = 5 if full.frames else None
-    return Case(f"Tiny {name}", full.seeded, architecture, 64, UNTIMED_STEPS + 1, 0.0, 0.0, tokens=16, frames=frames)
+    tiny = Case(f"Tiny {name}", full.seeded, architecture, 64, UNTIMED_STEPS + 1, 0.0, 0.0, tokens=16, frames=frames)
+    return replace(tiny, packing=full.packing, precision=full.precision)
 
 
 TINY = {name: _tiny(name) for name in FULL}

@@ -61,6 +61,14 @@ def _write(name: str, case: Case, models: Path) -> None:
         return
     sources = {tensor: stored_name(tensor) for tensor in layout}
     path = models / SUBFOLDERS["model"] / file_name(name)
-    write_safetensors(path, {source: layout[source] for source in sources.values()}, "model", MODELS[case.seeded].dtype)
+    stored = {source: layout[source] for source in sources.values()}
+    if case.packing:
+        from harness.seeded.quantised import write_quantised  # It imports torch, which takes seconds.
+
+        written = set(write_quantised(path, stored, "model", case.packing))
+        parts = (tensor.removesuffix("weight") + part for tensor in layout for part in ("weight_scale", "comfy_quant"))
+        sources |= {part: stored_name(part) for part in parts if stored_name(part) in written}
+    else:
+        write_safetensors(path, stored, "model", MODELS[case.seeded].dtype)
     path.with_suffix(".json").write_text(json.dumps(sources), encoding="utf-8")
     write_safetensors(models / SUBFOLDERS["lora"] / file_name(name), lora_layout(layout), "lora", "fp16")

@@ -142,9 +142,12 @@ class _Bench:
             tokens=case.tokens,
             frames=case.frames,
             kiln=kiln,
+            options={"precision": case.precision} if kiln is not None and case.precision != "model" else None,
             before=[lora] if setting in (LORA, SHORT) else [],
             after=[core] if contender == CORE else [],
             report=kiln is not None,
         )
-        add_node(graph, "loader", "CardCheckLoadRepeated", unet_name=name)
+        add_node(
+            graph, "loader", "HarnessGgufLoader" if case.packing == "q4k" else "CardCheckLoadRepeated", unet_name=name
+        )
         return graph

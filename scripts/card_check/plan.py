@@ -10,7 +10,7 @@ from pathlib import Path
 
 from locations import PACK_ROOT
 
-from .cases import FULL, TINY, VAE
+from .cases import FULL, QUANTISED, TINY, VAE
 from .figures import CORE, KILN, LORA, PLAIN, SETTINGS, SHORT
 from .measure import Timing
 from .schedule import SKIPPED, Part, Room
@@ -32,9 +32,9 @@ def plan(cases: Sequence[str], tests: Sequence[str], room: Room, folder: Path, *
         return _timing_part(Timing(case, contender, settings, pretend), room, folder)
 
     test_parts = [_test_part(index, test, folder, pretend) for index, test in enumerate(_widest_first(tests))]
-    kiln = [timing(case, KILN, (PLAIN,) if case == VAE else SETTINGS) for case in cases]
+    kiln = [timing(case, KILN, (PLAIN,) if case in (VAE, *QUANTISED) else SETTINGS) for case in cases]
     # Core has no node for a VAE. Its parts start with the smallest, since one that finds no room holds up the rest.
-    models = sorted((case for case in cases if case != VAE), key=lambda case: FULL[case].weights_gb)
+    models = sorted((case for case in cases if case not in (VAE, *QUANTISED)), key=lambda case: FULL[case].weights_gb)
     if pretend:
         return [*test_parts, *kiln, *(timing(case, CORE, SETTINGS) for case in models)]
     core = [timing(case, CORE, (PLAIN, LORA)) for case in models]

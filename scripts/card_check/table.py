@@ -14,6 +14,7 @@ from .schedule import FAILED, PASSED, Part
 LEAST_LORA_CHANGE = 0.01
 _HEADER = ("Case", "Setting", "Contender", "ms/step", "Against eager", "Error", "Compiled", "On card", "Result")
 _LONGEST_CELL = 200
+_ROUNDED_TO_8_BITS = 0.1
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,12 @@ def make_table(cases: Mapping[str, Case], figures: Sequence[Figure], parts: Sequ
         passed = sum(part.outcome == PASSED for part in tests)
         rows.append(_remark("GPU tests", f"{passed} of {len(tests)} passed"))
     for name, case in cases.items():
+        allowed = max(tolerance, _ROUNDED_TO_8_BITS) if case.packing or case.precision == "int8" else tolerance
         for setting in SETTINGS:
             eager, bare = found.get((name, setting, EAGER)), found.get((name, PLAIN, EAGER))
             for contender in (EAGER, CORE, KILN):
                 if figure := found.get((name, setting, contender)):
-                    rows.append([case.label, setting, contender, *_judge(figure, eager, bare, tolerance)])
+                    rows.append([case.label, setting, contender, *_judge(figure, eager, bare, allowed)])
     rows += [_remark(part.title, f"{part.outcome}: {part.detail}") for part in parts if part.outcome != PASSED]
     return Table(rows)
 

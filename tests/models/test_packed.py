@@ -1,11 +1,14 @@
 """Checkpoints whose packed weights are the artifact's inputs, through a real server."""
 
 import json
+from unittest import mock
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from harness import has_gpu, lora, model_file, relative_error, workflow
+from support.injection import entries
 from support.quantised import loaded_by
 from support.twins import render_twins, settle
 
@@ -24,8 +27,7 @@ def formats(comfyui):
 
 def block_weight_types(server):
     """Of the artifacts for Wan's block that the cache holds."""
-    keys = (json.loads(path.read_bytes()) for path in server.folder.glob("user/**/v1/**/*.json"))
-    parts = [key["key"] for key in keys if isinstance(key, dict) and "key" in key]
+    parts = [entry.key.parts for entry in entries(server.folder / "user" / "__kiln" / "cache")]
     return {name for key in parts if key.get("region") == "WanAttentionBlock" for name in key["weight types"].split()}
 
 
@@ -76,21 +78,41 @@ def test_comfyuis_formats_run_without_their_layers(server, formats, loader, pack
     assert stored in block_weight_types(server)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["nvfp4", "mxfp8", "convrot_w4a4"])
-def test_other_formats_call_kitchen_with_the_artifacts_inputs(server, formats, name):
-    import torch
+def packed_tensors(formats, name, key, weight):
+    packed = formats.QuantizedTensor.from_float(weight.float(), formats.QUANT_ALGOS[name]["comfy_tensor_layout"])
+    notes = torch.tensor(list(json.dumps({"format": name}).encode()), dtype=torch.uint8)
+    parts = {part: each.contiguous() for part, each in packed.state_dict(key).items()}
+    return {**parts, key.removesuffix("weight") + "comfy_quant": notes}
 
+
+@pytest.mark.slow
+def test_a_4_bit_format_calls_kitchen_with_the_artifacts_inputs(server, formats):
     tensors = load_file(model_file("wan").ensure())
     for key in [key for key, each in tensors.items() if key.startswith("blocks.") and each.ndim == 2]:
-        packed = formats.QuantizedTensor.from_float(
-            tensors[key].float(), formats.QUANT_ALGOS[name]["comfy_tensor_layout"]
-        )
-        tensors |= {part: each.contiguous() for part, each in packed.state_dict(key).items()}
-        notes = json.dumps({"format": name}).encode()
-        tensors[key.removesuffix("weight") + "comfy_quant"] = torch.tensor(list(notes), dtype=torch.uint8)
+        tensors |= packed_tensors(formats, "convrot_w4a4", key, tensors[key])
     (folder := server.folder / "models" / "diffusion_models").mkdir(parents=True, exist_ok=True)
-    save_file(tensors, folder / f"{name}.safetensors")
-    inputs = {"unet_name": f"{name}.safetensors", "weight_dtype": "default"}
-    assert_as_close_to_the_float_file_as_eager(server, ("LoaderOnFp4Card", inputs))
-    assert any("kiln_kitchen_linear" in path.read_text() for path in server.folder.glob("user/**/wrapper.py"))
+    save_file(tensors, folder / "w4a4.safetensors")
+    inputs = {"unet_name": "w4a4.safetensors", "weight_dtype": "default"}
+    assert_as_close_to_the_float_file_as_eager(server, ("UNETLoader", inputs))
+    wrappers = {path: path.read_text() for path in server.folder.glob("user/**/wrapper.py")}
+    assert any("kiln_kitchen_linear" in text and "kiln_opaque" not in text for text in wrappers.values())
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp8"])
+def test_block_scaled_formats_give_their_layers_own_result(formats, name, monkeypatch):
+    """A CPU has no product for them. Without one, kitchen still rounds both sides, and then multiplies floats."""
+    import comfy.ops
+
+    from comfyui_kiln.runtime.blocks.packed import packed_layer
+    from comfyui_kiln.worker.packed_layer import PackedLinear
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_mm", mock.Mock(side_effect=RuntimeError), raising=False)
+    layer = comfy.ops.mixed_precision_ops(compute_dtype=torch.float32).Linear(64, 48, device="cpu")
+    layer.load_state_dict({**packed_tensors(formats, name, "weight", torch.randn(48, 64)), "bias": torch.randn(48)})
+    packed = packed_layer(layer, torch.float32, torch.device("cpu"))
+    traced = PackedLinear(json.loads(json.dumps(packed.description())))
+    traced.tensors.update(zip(traced.tensors, packed.take([]), strict=True))
+    rows = torch.randn(2, 9, 64)
+    with torch.no_grad():
+        assert torch.equal(traced(rows), layer(rows))
+        assert not torch.allclose(layer(rows), rows @ layer.weight.dequantize().T + layer.bias, atol=1e-3)

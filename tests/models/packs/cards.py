@@ -16,15 +16,6 @@ class LoaderOnFp8Card(nodes.UNETLoader):
             return super().load_unet(**inputs)
 
 
-class LoaderOnFp4Card(nodes.UNETLoader):
-    """As on an RTX 50. On a CPU comfy-kitchen multiplies these formats in plain torch."""
-
-    def load_unet(self, **inputs):
-        able = dict.fromkeys(("supports_nvfp4_compute", "supports_mxfp8_compute"), lambda device=None: True)
-        with mock.patch.multiple(comfy.model_management, **able):
-            return super().load_unet(**inputs)
-
-
 class PagedLoader(nodes.UNETLoader):
     """Marks the layers as dynamic VRAM does. On a CPU ComfyUI then hands out a new copy of a weight for each use."""
 
@@ -70,4 +61,4 @@ class CardWithoutFp8:
         return (clone,)
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (LoaderOnFp8Card, LoaderOnFp4Card, PagedLoader, CardWithoutFp8)}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (LoaderOnFp8Card, PagedLoader, CardWithoutFp8)}
