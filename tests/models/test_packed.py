@@ -27,7 +27,7 @@ def formats(comfyui):
 
 def block_weight_types(server):
     """Of the artifacts for Wan's block that the cache holds."""
-    parts = [entry.key.parts for entry in entries(server.folder / "user" / "__kiln" / "cache")]
+    parts = [entry.key.parts for entry in entries(server.folder / "user" / "__kiln")]
     return {name for key in parts if key.get("region") == "WanAttentionBlock" for name in key["weight types"].split()}
 
 
