@@ -1,10 +1,10 @@
 """Commands that are printed for people to paste: for the Python that is running, and whichever shell they have."""
 
-import importlib.util
 import re
 import shlex
 import sys
 from collections.abc import Sequence
+from importlib.machinery import PathFinder
 
 _BARE = re.compile(r"[\w.:/\\=+*~-]+")
 # Within double quotes, PowerShell reads the first two and cmd the next two. The rest end the quotes.
@@ -23,8 +23,8 @@ def python_command(*arguments: object) -> str:
 
 def pip_install(*arguments: str) -> str:
     """Write a requirement such as "name >= 2" with spaces, as PowerShell passes on only those words in quotes."""
-    # The environments that uv makes have no pip.
-    if importlib.util.find_spec("pip") is None:
+    # The environments that uv makes have no pip. Asking all of Python's finders would switch off setuptools' distutils.
+    if PathFinder.find_spec("pip") is None:
         return command_line("uv", "pip", "install", "--python", sys.executable, *arguments)
     return python_command("-m", "pip", "install", *arguments)
 
