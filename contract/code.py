@@ -10,6 +10,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+from .packs import shared_name
 from .values import OPAQUE, encode_or_opaque, parts_of
 
 STOCK = "stock"
@@ -45,7 +46,7 @@ def fingerprint(target: Any) -> str | None:
             text += str(fingerprint(target.__wrapped__))
         return hashlib.sha256(text.encode()).hexdigest()[:16]
     if isinstance(target, (type, types.BuiltinFunctionType)):
-        return f"{target.__module__}.{target.__qualname__}"
+        return f"{shared_name(target.__module__ or '')}.{target.__qualname__}"
     if isinstance(target, (dict, list)):
         return None
     spec = encode_or_opaque(target)

@@ -39,6 +39,8 @@ class _DeviceSetup(TypedDict, total=False):
     """With it the worker sees no GPU, and ComfyUI is imported as it would be on this one."""
     allocator: str
     """The backend of the server's CUDA allocator."""
+    pack_folders: list[str]
+    """Without it, ComfyUI's own `custom_nodes`."""
 
 
 class Setup(_DeviceSetup):
@@ -65,6 +67,8 @@ class Request(TypedDict):
 class _BuildOptions(TypedDict, total=False):
     precision: str
     """Of the matrix work. Absent for the model's own."""
+    any_batch: bool
+    """Whether a batch that may vary may also be one."""
     card: Card
     """Build for it on fake tensors. The record then has a `trial`, which is still to be run."""
 

@@ -12,6 +12,7 @@ import torch
 
 from . import Uncompilable
 from .objects import closure_of, inner_code, is_plain_class, make_closure, state_of
+from .packs import blame, is_pack_module, local_name, shared_name
 from .sizes import Condition, evaluate
 
 Spec = Sequence[Any]
@@ -46,12 +47,18 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def resolve(module: str, qualname: str) -> Any:
-    """The object of that name. Requests can come from a stranger's reproducer, so other packages are refused."""
-    if module.partition(".")[0] not in _WORKER_CAN_IMPORT:
+    """The object of that name. Requests can come from a stranger's reproducer, so other packages are refused.
+
+    Of an installed node pack, only the classes of modules are given.
+    """
+    is_from_pack = is_pack_module(module)
+    if not (is_from_pack or module.partition(".")[0] in _WORKER_CAN_IMPORT):
         raise Uncompilable(f"{qualname} comes from {module}, outside ComfyUI")
-    found = importlib.import_module(module)
+    found: Any = importlib.import_module(local_name(module))
     for name in qualname.split("."):
         found = getattr(found, name)
+    if is_from_pack and not (isinstance(found, type) and issubclass(found, torch.nn.Module)):
+        raise Uncompilable(f"{qualname} comes from another pack, and is no module")
     return found
 
 
@@ -60,11 +67,12 @@ def reference(target: Any) -> tuple[str, str]:
     module = getattr(target, "__module__", None) or ""
     for name in (getattr(target, "__qualname__", ""), getattr(target, "__name__", "")):
         try:
-            if module in sys.modules and resolve(module, name) is target:
-                return module, name
+            if module in sys.modules and resolve(shared_name(module), name) is target:
+                return shared_name(module), name
         except (AttributeError, Uncompilable):
             continue
-    raise Uncompilable(f"{getattr(target, '__qualname__', type(target).__name__)} is not a type that Kiln knows")
+    name = getattr(target, "__qualname__", type(target).__name__)
+    raise Uncompilable(f"{name} is not a type that Kiln knows{blame(target)}")
 
 
 class _Encoder:

@@ -66,5 +66,5 @@ class KilnBenchmark(io.ComfyNode):
         )
         table = as_table(contenders, steps)
         chart = bar_chart({"Seconds per step": {row.name: row.seconds for row in contenders if not row.absent}})
-        host.show_on_node(cls.hidden.unique_id, table)
+        host.show_on_node(host.address_of(cls.hidden.unique_id), table)
         return io.NodeOutput(table, torch.from_numpy(numpy.array(chart))[None] / 255, ui={"text": [table]})

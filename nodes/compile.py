@@ -1,5 +1,6 @@
 """The compile nodes and their options. Saved workflows depend on ids, input names and widget order."""
 
+import dataclasses
 import logging
 from typing import Any
 
@@ -12,12 +13,14 @@ from ..runtime.options import NodeOptions, Options
 
 CATEGORY = "Kiln"
 OPTIONS = io.Custom("KILN_OPTIONS")
+_HAS_ALIASES = any(field.name == "search_aliases" for field in dataclasses.fields(io.Schema))
 
 
 class _CompileNode(io.ComfyNode):
     TITLE: str
     KIND: Any
     INPUT: str
+    ALIASES: tuple[str, ...] = ()
 
     @classmethod
     def define_schema(cls) -> Any:
@@ -36,7 +39,7 @@ class _CompileNode(io.ComfyNode):
                 io.Combo.Input(
                     "mode",
                     options=list(widget_values.MODES),
-                    tooltip="background renders uncompiled until a build is ready. wait pauses for the build.",
+                    tooltip="background renders uncompiled until it is built. wait pauses. off opts out.",
                 ),
                 io.Combo.Input(
                     "on_failure",
@@ -47,6 +50,9 @@ class _CompileNode(io.ComfyNode):
             ],
             outputs=[cls.KIND.Output()],
             hidden=[io.Hidden.unique_id],
+            # Otherwise ComfyUI's cache would hand this node the model of an equal one, which carries that node's id.
+            not_idempotent=True,
+            **({"search_aliases": list(cls.ALIASES)} if _HAS_ALIASES else {}),
         )
 
     @classmethod
@@ -61,7 +67,7 @@ class _CompileNode(io.ComfyNode):
         if chosen.on_failure == "error":
             raise KilnError(f"Kiln: {reason}.")
         logging.getLogger("kiln").warning("Kiln: the %s runs uncompiled: %s.", cls.TITLE, reason)
-        host.show_on_node(chosen.node_id, f"Uncompiled\n{reason}")
+        host.show_on_node(host.address_of(cls.hidden.unique_id), f"Uncompiled\n{reason}")
         return io.NodeOutput(source)
 
     @staticmethod
@@ -71,6 +77,7 @@ class _CompileNode(io.ComfyNode):
 
 class KilnCompileModel(_CompileNode):
     TITLE, KIND, INPUT = "Model", io.Model, "model"
+    ALIASES = ("kiln", "faster", "speed up", "torch compile", "tensorrt", "inductor", "iree")
 
     @staticmethod
     def wrap(source: Any, chosen: NodeOptions) -> Any:
@@ -113,6 +120,7 @@ class KilnOptions(io.ComfyNode):
                     default=widget_values.DEFAULT_TIMEOUT_S,
                     min=1,
                     max=86400,
+                    optional=True,
                     tooltip="Seconds for one block's build, over all its attempts.",
                 ),
                 io.Float.Input(
@@ -121,17 +129,20 @@ class KilnOptions(io.ComfyNode):
                     min=0.0,
                     max=4096.0,
                     step=0.1,
+                    optional=True,
                     tooltip="The most RAM that a build may use, from 0.1. 0 takes it from what is free.",
                 ),
                 io.Combo.Input(
                     "precision",
                     options=list(widget_values.PRECISIONS),
+                    optional=True,
                     tooltip="model computes as ComfyUI would. The others trade accuracy for speed in the matrix work.",
                 ),
                 io.Combo.Input(
                     "shapes",
                     options=list(widget_values.SHAPES),
-                    tooltip="auto builds for one size first, and for all sizes once it has seen a second.",
+                    optional=True,
+                    tooltip="auto builds for all sizes: at once with the backend auto, and otherwise from the second.",
                 ),
                 io.Combo.Input(
                     "effort",

@@ -14,7 +14,7 @@ class KilnReport(io.ComfyNode):
             node_id="KilnReport",
             display_name="Kiln Report",
             category=CATEGORY,
-            description="Says what ran compiled and why the rest did not, with errors, speed-ups and settings.",
+            description="Says what ran compiled and why the rest did not, with the speed, errors and settings.",
             inputs=[io.AnyType.Input("value", tooltip="Anything that comes after the sampler, such as its latent.")],
             outputs=[io.AnyType.Output("passed", display_name="value"), io.String.Output(display_name="report")],
             hidden=[io.Hidden.unique_id],
@@ -30,5 +30,5 @@ class KilnReport(io.ComfyNode):
 
         finish_open_runs()
         text = full_report(list(engine().journal.runs), engine().settings, cls.hidden.unique_id)
-        host.show_on_node(cls.hidden.unique_id, text)
+        host.show_on_node(host.address_of(cls.hidden.unique_id), text)
         return io.NodeOutput(value, text, ui={"text": [text]})

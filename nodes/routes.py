@@ -1,4 +1,4 @@
-"""Kiln's HTTP routes. Those that change anything are POST, and take nothing but an id.
+"""Kiln's HTTP routes. Those that change anything are POST, and take nothing but an id or a choice.
 
 Whatever reads the cache runs off the event loop, as the cache may be on a slow share.
 """
@@ -24,12 +24,28 @@ def add_routes() -> None:
     server.routes.get("/kiln/metrics")(_metrics)
     server.routes.post("/kiln/jobs/{id}/cancel")(_cancel)
     server.routes.get("/kiln/jobs/{id}/reproducer")(_reproducer)
+    server.routes.get("/kiln/models")(_models)
+    server.routes.post("/kiln/models/cancel")(_cancel_all)
+    server.routes.get("/kiln/texts")(_texts)
+    server.routes.post("/kiln/apply/{value:nodes|everywhere}")(_apply)
     server.routes.post("/kiln/retry")(_retry)
     server.routes.get("/kiln/cache")(_cache)
     server.routes.post("/kiln/cache/clear")(_clear_cache)
     server.routes.get("/kiln/doctor")(_findings)
     server.routes.post("/kiln/doctor")(_start_doctor)
     server.app.on_startup.append(_start_engine)
+    server.add_on_prompt_handler(_before_prompt)
+
+
+def _before_prompt(prompt: object) -> object:
+    """The engine starts in the background, and a first prompt must not overtake it. The prompt is left as it is."""
+    from ..runtime import host
+
+    if host.not_understood() is None:
+        from ..runtime.attach.everywhere import follow_setting
+
+        follow_setting()
+    return prompt
 
 
 def _load_engine() -> "Engine":
@@ -87,6 +103,39 @@ async def _cancel(request: web.Request) -> web.Response:
     if (await _engine()).queue.cancel(request.match_info["id"]):
         return web.json_response({"cancelled": True})
     return _refusal(HTTPStatus.NOT_FOUND, "No job with this id is queued or running.")
+
+
+async def _models(_: web.Request) -> web.Response:
+    engine = await _engine()
+    from ..runtime.diagnostics.report import last_report
+
+    report = last_report(list(engine.journal.runs))
+    switch = {"apply": engine.settings.apply, "is_locked": engine.switch.is_locked}
+    return web.json_response({"models": engine.queue.board.cards(), "report": report, **switch})
+
+
+async def _cancel_all(request: web.Request) -> web.Response:
+    if (count := (await _engine()).queue.cancel_all(request.query.get("id", ""))) is None:
+        return _refusal(HTTPStatus.NOT_FOUND, "No model has this id.")
+    return web.json_response({"cancelled": count})
+
+
+async def _texts(_: web.Request) -> web.Response:
+    await _engine()
+    from ..runtime import host
+
+    return web.json_response(list(host.node_texts().items()))
+
+
+async def _apply(request: web.Request) -> web.Response:
+    engine, value = await _engine(), request.match_info["value"]
+    if engine.switch.is_locked:
+        return _refusal(HTTPStatus.FORBIDDEN, f"The setting apply is fixed by {engine.settings.origins['apply']}.")
+    try:
+        await asyncio.to_thread(engine.switch.set, value)
+    except OSError as error:
+        return _refusal(HTTPStatus.INSUFFICIENT_STORAGE, f"The choice cannot be saved: {error}")
+    return web.json_response({"apply": value})
 
 
 async def _reproducer(request: web.Request) -> web.Response:

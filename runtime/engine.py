@@ -10,6 +10,7 @@ from torch import nn
 
 from ..backends.fastest_attention import CHOOSER
 from ..backends.source import checkout_digest
+from ..contract import packs
 from ..store import sweep_scratch
 from . import host
 from .advice import point_commands_at
@@ -33,6 +34,7 @@ from .dispatch.outcome import Journal
 from .dispatch.region import Dispatch
 from .dispatch.replay import KeptSteps, Replay
 from .dispatch.run import Run, RunHeading
+from .dispatch.speed import StepSpeeds
 from .dispatch.step_timer import StepTimer
 from .dispatch.tally import Tallies
 from .folders import choose_temp_folder
@@ -40,6 +42,7 @@ from .options import NodeOptions
 from .planning.candidate import Records
 from .planning.planner import Planner
 from .settings import load_settings
+from .switch import ApplySwitch
 
 log = logging.getLogger("kiln")
 
@@ -50,6 +53,7 @@ class Engine:
         # Taken now, so that a later update of the checkout shows as a difference from the worker's.
         checkout_digest()
         self.settings = load_settings(home)
+        self.switch = ApplySwitch(self.settings, home)
         self.temp = choose_temp_folder(self.settings)
         sweep_scratch(self.temp)
         self.cache = Cache(self.settings, home, self.temp)
@@ -70,8 +74,10 @@ class Engine:
         self._full_disks = FullDisks(history, breaker, (self.temp, self.cache.own.root))
         runner = JobRunner(self.cache, self.library, history, breaker, self.failures, self.temp)
         self.queue = BuildQueue(self.jobs, host, self.settings.turn_after_s, ram_cap=runner.automatic_cap)
+        runner.on_progress = self.queue.board.note
         self.builds = BuildThread(self.queue, runner)
         self._cuda_graphs: WeakKeyDictionary[nn.Module, CudaGraphs] = WeakKeyDictionary()
+        self._speeds: WeakKeyDictionary[nn.Module, StepSpeeds] = WeakKeyDictionary()
 
     def start_run(
         self,
@@ -91,17 +97,21 @@ class Engine:
         self.retry.follow_command_line()
         self._full_disks.retry_if_freed(host.prompt_id())
         self.library.drop_unused()
+        name = type(model).__name__
+        address = host.address_of(node.node_id) if node.node_id else f"everywhere/{name}"
+        self.queue.board.begin_run(address, name if node.node_id is None else f"{name}, node {node.node_id}")
         self.queue.before_sampling(may_unload=may_unload)
         graphs, why_no_graphs = self._graphs_for(model)
-        tallies, planner = Tallies(), Planner(node, self.settings, self._records, self.queue)
+        tallies, planner = Tallies(), Planner(node, self.settings, self._records, self.queue, address)
         compiled = CompiledCalls(tallies, self.failures, graphs, Fetcher() if self.settings.prefetch else None)
         kept_blocks = {} if kept_blocks is None else kept_blocks
         dispatch = Dispatch(node, planner, self.queue, self.failures, tallies, compiled, kept_blocks)
-        heading = RunHeading(kind, type(model).__name__, node.in_force(self.settings), why_no_graphs)
+        heading = RunHeading(kind, name, node.in_force(self.settings), why_no_graphs)
         replay = None
         if kept_steps is not None and self.settings.graphs:
             replay = Replay(dispatch, kept_steps, graphs)
-        return Run(heading, dispatch, self._recorder, self._timer, self.journal, graphs, replay)
+        speeds = self._speeds.setdefault(model, StepSpeeds())
+        return Run(heading, dispatch, self._recorder, self._timer, speeds, self.journal, graphs, replay)
 
     def close(self) -> None:
         """Cancel the builds, and leave no thread, process or scratch folder."""
@@ -147,5 +157,6 @@ def engine() -> Engine:
         if _engine is None:
             import folder_paths
 
+            packs.FOLDERS[:] = folder_paths.get_folder_paths("custom_nodes")
             _engine = Engine(Path(os.path.abspath(folder_paths.get_system_user_directory("kiln"))))
         return _engine

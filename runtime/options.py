@@ -6,7 +6,7 @@ from typing import Any
 from .settings import DEFAULT, LARGEST_NUMBER, Settings
 
 AUTO = "auto"
-MODES = ("background", "wait")
+MODES = ("background", "wait", "off")
 ON_FAILURE = ("fallback", "error")
 PRECISIONS = ("model", "bf16", "fp16", "int8")
 EFFORTS = ("normal", "high")
@@ -43,6 +43,11 @@ class NodeOptions:
     node_id: str | None = field(default=None, compare=False)
 
     @property
+    def is_off(self) -> bool:
+        """It keeps its model out of Kiln even with the setting `apply` at `everywhere`."""
+        return self.mode == "off"
+
+    @property
     def waits(self) -> bool:
         return self.mode == "wait"
 
@@ -52,12 +57,15 @@ class NodeOptions:
 
     def in_force(self, settings: Settings) -> dict[str, tuple[Any, str]]:
         """Each widget's effective value and where it came from."""
-        values = {name: (getattr(self, name), "the node") for name in ("backend", "mode", "on_failure")}
-        origin = "KilnOptions" if self.options else DEFAULT
+        values = {
+            name: (getattr(self, name), "the node" if self.node_id else DEFAULT)
+            for name in ("backend", "mode", "on_failure")
+        }
+        origin = "Kiln Options" if self.options else DEFAULT
         values.update({name: (value, origin) for name, value in vars(self.options or Options()).items()})
         for name in ("timeout_s", "memory_gb"):
             limit, asked = getattr(settings, name), values[name][0]
             if limit is not None and (self.options is None or not 0 < asked <= limit):
-                overruled = f", which limits the {asked:g} of KilnOptions" if self.options and asked else ""
+                overruled = f", which limits the {asked:g} of Kiln Options" if self.options and asked else ""
                 values[name] = (limit, settings.origins[name] + overruled)
         return values

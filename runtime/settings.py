@@ -20,6 +20,7 @@ SETTINGS_FORMAT = 1
 FILE_NAME = "settings.json"
 FILE_VARIABLE = "KILN_SETTINGS"
 DEFAULT = "default"
+APPLY = ("nodes", "everywhere")
 LARGEST_NUMBER = 1e9
 """As good as no limit, and as gigabytes it still fits the systems' 64-bit counts of bytes."""
 _LARGEST_FILE_MB = 1
@@ -33,6 +34,7 @@ class Settings:
     """`load_settings` checks the owner's values against these annotations, and numbers against `least`."""
 
     mode: Annotated[str, one_of("on", "off", "cache-only")] = "on"
+    apply: Annotated[str, one_of(*APPLY)] = APPLY[0]
     cache_dir: Folder | None = None
     cache_gb: float = field(default=10.0, metadata={"least": 0.001})
     temp_dir: Folder | None = None
@@ -51,6 +53,10 @@ class Settings:
     problems: list[str] = field(default_factory=list)
     cache_doubt: str = ""
     """The problem that leaves open which cache the owner meant, or how large. Nothing may be evicted then."""
+
+    @property
+    def applies_everywhere(self) -> bool:
+        return self.apply == APPLY[1] and self.mode != "off"
 
     def in_force(self) -> dict[str, tuple[Any, str]]:
         """Each setting's value and where it came from."""

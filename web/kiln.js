@@ -2,7 +2,7 @@
 
 import { app } from "../../scripts/app.js";
 import { element } from "./dom.js";
-import { addNodeText } from "./node_text.js";
+import { addNodeText, followNodeTexts, refreshNodeTexts } from "./node_text.js";
 import { createPanel } from "./panel/panel.js";
 
 app.registerExtension({
@@ -13,6 +13,7 @@ app.registerExtension({
   },
 
   setup() {
+    followNodeTexts();
     const panel = createPanel();
     app.extensionManager.registerSidebarTab({
       id: "kiln",
@@ -26,4 +27,5 @@ app.registerExtension({
   },
 
   nodeCreated: addNodeText,
+  afterConfigureGraph: refreshNodeTexts,
 });

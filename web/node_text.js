@@ -1,12 +1,11 @@
-// Shows a node's progress and report as plain text.
+// Shows each node's status or report as plain text. The server names a node by its workflow's id and its own.
 
+import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
 import { element, setText } from "./dom.js";
+import { get } from "./panel/server.js";
 
-// ComfyUI writes progress text into the widget of this name. Its own is HTML, breaks lines inside words, loses the
-// columns of a table, and in some versions is saved with the workflow.
-const PROGRESS_WIDGET = "$$node-text-preview";
-
-const STATE = { className: "kiln-state", width: 300, height: 108, placeholder: "Not run yet." };
+const STATE = { className: "kiln-state", width: 340, height: 76, tallest: 340, placeholder: "Not run yet." };
 const REPORT = { className: "kiln-report", width: 480, height: 220, placeholder: "The report appears here." };
 const TABLE = { className: "kiln-table", width: 560, height: 150, placeholder: "The table appears here." };
 const LOOKS = {
@@ -16,10 +15,54 @@ const LOOKS = {
   KilnReport: REPORT,
   KilnBenchmark: TABLE,
 };
+const IDLE_MODES = { 2: "Muted.", 4: "Bypassed." };
+const WIDGET_MARGINS = 20;
 
-/** The server escapes progress text for the sake of ComfyUI's own widget. */
-function unescaped(escaped) {
-  return escaped.replaceAll("&lt;", "<").replaceAll("&gt;", ">").replaceAll("&amp;", "&");
+/** By address, the latest last. */
+const texts = new Map();
+const showers = new WeakMap();
+
+function remember(address, text) {
+  texts.delete(address);
+  texts.set(address, text);
+}
+
+/** Each node of the open workflow with its address. One in a subgraph comes once for each use of that. */
+function* addressed(graph = app.rootGraph ?? app.graph, prefix = `${graph.id}/`) {
+  for (const node of graph.nodes) {
+    yield [node, `${prefix}${node.id}`];
+    if (node.subgraph) yield* addressed(node.subgraph, `${prefix}${node.id}:`);
+  }
+}
+
+export function refreshNodeTexts() {
+  const found = new Map();
+  for (const [node, address] of addressed()) {
+    if (showers.has(node)) found.set(node, [...(found.get(node) ?? []), address]);
+  }
+  for (const [node, addresses] of found) {
+    const latest = [...texts.keys()].findLast((address) => addresses.includes(address));
+    const isOff = node.widgets.some((widget) => widget.name === "mode" && widget.value === "off");
+    showers.get(node)(IDLE_MODES[node.mode] ?? (isOff ? "Off." : (texts.get(latest) ?? "")));
+  }
+}
+
+export function followNodeTexts() {
+  async function fetchAll() {
+    for (const [address, text] of await get("texts").catch(() => [])) remember(address, text);
+    refreshNodeTexts();
+  }
+
+  api.addEventListener("kiln.text", ({ detail }) => {
+    remember(detail.address, detail.text);
+    refreshNodeTexts();
+  });
+  api.addEventListener("graphChanged", refreshNodeTexts);
+  api.addEventListener("reconnected", () => {
+    texts.clear();
+    fetchAll();
+  });
+  fetchAll();
 }
 
 export function addNodeText(node) {
@@ -28,24 +71,39 @@ export function addNodeText(node) {
 
   const box = element("div", { className: `kiln-node-text ${look.className}` });
   box.dataset.placeholder = look.placeholder;
-  const show = (content) => {
-    setText(box, content);
-    box.classList.toggle("kiln-has-headline", content.includes("\n"));
+  let height;
+  const setHeight = (pixels) => {
+    height = pixels;
+    box.style.minHeight = `${pixels - WIDGET_MARGINS}px`;
   };
-  const widget = node.addDOMWidget(PROGRESS_WIDGET, "kilnText", box, {
-    getValue: () => box.textContent,
-    setValue: (value) => show(unescaped(String(value ?? ""))),
-    getMinHeight: () => look.height,
-    serialize: false,
-  });
+  setHeight(look.height);
+  const widget = node.addDOMWidget("kiln_text", "kilnText", box, { getMinHeight: () => height, serialize: false });
   // The option keeps the text out of prompts, and this keeps it out of saved workflows.
   widget.serialize = false;
   node.setSize([look.width, node.computeSize()[1]]);
 
-  // A node that ComfyUI takes from its cache sends no progress, only its last output.
+  /** A failure's advice must be read to its end. The node never shrinks, since the user may have sized it. */
+  function growToFit() {
+    if (!look.tallest || box.scrollHeight <= box.clientHeight || height >= look.tallest) return;
+    setHeight(Math.min(look.tallest, box.scrollHeight + WIDGET_MARGINS + 2));
+    node.setSize([node.size[0], Math.max(node.size[1], node.computeSize()[1])]);
+    node.setDirtyCanvas(true, true);
+  }
+
+  new ResizeObserver(growToFit).observe(box);
+  showers.set(node, (content) => {
+    setText(box, content);
+    box.classList.toggle("kiln-has-headline", content.includes("\n"));
+    growToFit();
+  });
+
+  // A node that ComfyUI takes from its cache does not run, and only its last output is sent.
   const onExecuted = node.onExecuted;
   node.onExecuted = function (output) {
     onExecuted?.call(this, output);
-    if (output?.text) show(output.text.join("\n"));
+    const address = [...addressed()].find(([other]) => other === node)?.[1];
+    if (!output?.text || texts.has(address)) return;
+    remember(address, output.text.join("\n"));
+    refreshNodeTexts();
   };
 }

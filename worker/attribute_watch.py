@@ -7,8 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from ..contract import packs
 from ..contract.messages import ABSENT
 from ..contract.values import Spec, frozen
+
+_MODEL_CODE = ("comfy.", f"{packs.PREFIX}.")
 
 
 class AttributeWatch:
@@ -22,7 +25,7 @@ class AttributeWatch:
         def read(module: nn.Module, name: str) -> Any:
             if name != "__dict__":
                 self._read.add((module, name))
-            elif module in self._described and sys._getframe(1).f_globals["__name__"].startswith("comfy."):
+            elif module in self._described and sys._getframe(1).f_globals["__name__"].startswith(_MODEL_CODE):
                 self._read.update((module, each) for each in self._described[module][1])
             return object.__getattribute__(module, name)
 

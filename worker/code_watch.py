@@ -1,6 +1,9 @@
 """Finds the methods and globals that a block runs, so that the server can tell when one was replaced."""
 
 import contextlib
+import dis
+import enum
+import logging
 import sys
 import types
 from collections.abc import Iterable, Iterator
@@ -8,13 +11,14 @@ from typing import Any
 
 import torch
 
-from ..contract import Uncompilable
+from ..contract import Uncompilable, packs
 from ..contract.code import fingerprint, globals_read
 from ..contract.objects import is_plain_class
 from ..contract.values import Spec, parts_of, reference, resolve
 
-_WATCHED = ("comfy.", "torch.nn.modules.")
+_WATCHED = ("comfy.", "torch.nn.modules.", f"{packs.PREFIX}.")
 _CALL_MACHINERY = "torch.nn.modules.module"
+_WRITES_OUTSIDE = ("STORE_GLOBAL", "DELETE_GLOBAL")
 _NAMED = ("namedtuple", "dataclass", "object", "closure", "reference")
 
 
@@ -62,6 +66,16 @@ class CodeWatch:
                 guards.append((module, path, mark))
         return guards
 
+    def refuse_pack_state(self) -> None:
+        """The worker's copy of a pack has not lived the server's life, and an artifact would repeat no side effect."""
+        for code, module in self._ran.items():
+            if not packs.is_pack_module(module):
+                continue
+            names = [step.argval for step in dis.get_instructions(code) if step.opname in _WRITES_OUTSIDE]
+            names += [path for path, target in globals_read(code, sys.modules[module]) if _is_state(target)]
+            if names:
+                raise Uncompilable(f"it uses the variable {names[0]} of its pack ({packs.pack_named_in(module)})")
+
     def literals(self) -> set[str]:
         """The names that the code spells out, and so the only options that it can single out from a copy."""
         return {text for code in self._ran for text in _literals(code.co_consts)}
@@ -78,6 +92,11 @@ class CodeWatch:
             # A module's class attributes are described with its own, and so need no guard here.
             if has_run or (is_plain_class(cls) and not callable(method) and not name.startswith("__")):
                 yield (module, f"{qualname}.{name}"), method
+
+
+def _is_state(target: Any) -> bool:
+    is_fixed = callable(target) or isinstance(target, (types.ModuleType, logging.Logger, enum.Enum))
+    return not is_fixed and fingerprint(target) is None
 
 
 def _literals(constants: Iterable[Any]) -> Iterator[str]:

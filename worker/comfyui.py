@@ -1,6 +1,7 @@
 """ComfyUI inside the worker, imported with the server's arguments."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterator
 from unittest import mock
@@ -8,6 +9,7 @@ from unittest import mock
 import torch
 
 from ..backends.described_card import answering_for
+from ..contract import packs
 from ..contract.card import Card
 from ..contract.messages import Setup
 
@@ -16,6 +18,8 @@ def start(setup: Setup) -> None:
     if setup["comfyui"] is None:
         return
     sys.path.insert(0, setup["comfyui"])
+    packs.FOLDERS[:] = setup.get("pack_folders", [os.path.join(setup["comfyui"], "custom_nodes")])
+    packs.offer_packs()
     from comfy import cli_args
 
     arguments = dict(setup["arguments"])

@@ -1,10 +1,12 @@
 """One build, from the request to an artifact that has run once or, without the card, is ready for its trial."""
 
+import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.fx.experimental import _config as symbolic_config
 
 from .. import backends
 from ..backends.described_card import answering_for
@@ -28,9 +30,12 @@ _CALLS_BACK = {
 @torch.no_grad()
 def run(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], None]) -> dict[str, Any]:
     """The record to store: guards with either a built artifact or the reason why such calls stay uncompiled."""
-    if "card" not in task:
-        return _build(task, folder, on_stage)
-    with answering_for(task["card"], torch.device(task["request"]["device"]).index):
+    with contextlib.ExitStack() as stack:
+        if "card" in task:
+            stack.enter_context(answering_for(task["card"], torch.device(task["request"]["device"]).index))
+        if task.get("any_batch"):
+            # torch otherwise assumes that a size which varies is at least 2, and writes no guard that says so.
+            stack.enter_context(symbolic_config.patch(backed_size_oblivious=True))
         return _build(task, folder, on_stage)
 
 
@@ -74,7 +79,8 @@ def _build(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], Non
         allowed = ROUNDING_LAYERS if trace.has_rounding_layers else precision
         first_run(backend, artifact, handle, tensors[:input_count], tensors[input_count:], expected, allowed)
 
-    sizes = size_guards(program, [tensor.shape for tensor in tensors[:input_count]]) if any(task["dynamic"]) else []
+    shapes, least = [tensor.shape for tensor in tensors[:input_count]], 1 if task.get("any_batch") else 2
+    sizes = size_guards(program, shapes, least) if any(task["dynamic"]) else []
     return {
         "guards": {**trace.guards(), "sizes": sizes},
         "recipe": task["recipe"],

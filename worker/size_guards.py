@@ -10,8 +10,11 @@ from ..contract import Uncompilable
 from ..contract.sizes import OPERATIONS, Condition, Shapes
 
 
-def size_guards(program: torch.export.ExportedProgram, shapes: Shapes) -> list[Condition]:
-    """`shapes` are those of the examples for the first inputs. Call this after the build, which adds assumptions."""
+def size_guards(program: torch.export.ExportedProgram, shapes: Shapes, least: int = 2) -> list[Condition]:
+    """`shapes` are those of the examples for the first inputs. Call this after the build, which adds assumptions.
+
+    `least` is what torch has taken for granted of each size that varies.
+    """
     placeholders = program.graph.find_nodes(op="placeholder")[: len(shapes)]
     sizes = {
         ("size", index, dimension): size
@@ -19,7 +22,7 @@ def size_guards(program: torch.export.ExportedProgram, shapes: Shapes) -> list[C
         for dimension, size in enumerate(node.meta["val"].shape)
     }
     try:
-        return list(_conditions(sizes))
+        return list(_conditions(sizes, least))
     except KeyError:
         # An assumption that the server could not check is known to hold at the examples' sizes only.
         return [("Equality", place, shapes[place[1]][place[2]]) for place in sizes]
@@ -39,7 +42,7 @@ def formula_in_sizes(inputs: Sequence[Any], number: torch.SymInt) -> Condition:
         raise Uncompilable("it returns a number that Kiln cannot work out from the sizes") from error
 
 
-def _conditions(sizes: dict[Condition, Any]) -> Iterator[Condition]:
+def _conditions(sizes: dict[Condition, Any], least: int) -> Iterator[Condition]:
     symbolic = {place: size.node for place, size in sizes.items() if isinstance(size, torch.SymInt)}
     places = {node.expr: place for place, node in reversed(symbolic.items()) if node.expr.is_Symbol}
     for place, size in sizes.items():
@@ -53,7 +56,7 @@ def _conditions(sizes: dict[Condition, Any]) -> Iterator[Condition]:
     for symbol, bounds in environment.var_to_range.items():
         size = environment.replace(symbol)
         if size.free_symbols & places.keys():
-            yield ("GreaterThan", _tree(size, places), int(max(bounds.lower, 2)))
+            yield ("GreaterThan", _tree(size, places), int(max(bounds.lower, least)))
             if isinstance(bounds.upper, sympy.Integer):
                 yield ("LessThan", _tree(size, places), int(bounds.upper))
     asserts = [entry for entries in environment.deferred_runtime_asserts.values() for entry in entries]

@@ -8,7 +8,8 @@ import torch
 
 from ..backends.opaque_call import ADAPTER, describe_call, opaque_call
 from ..backends.opaque_linear import Layer, opaque_linear
-from ..contract.values import OPAQUE, Spec, decode, dtype_name, frozen, resolve
+from ..contract.packs import is_pack_module
+from ..contract.values import OPAQUE, Spec, decode, dtype_name, encode_or_opaque, frozen, resolve
 from .examples import random_tensors
 from .options import Hidden
 from .packed_layer import PackedLinear
@@ -48,6 +49,10 @@ def _with_adapter(forward: Layer, path: str, input: torch.Tensor, *args: Any, **
     return result
 
 
+def _mark(value: object) -> object:
+    return (id(value), len(value), encode_or_opaque(value)) if isinstance(value, (list, dict)) else id(value)
+
+
 class Skeleton:
     def __init__(self, description: dict[str, Any]) -> None:
         self._matrices = functools.cache(_random_matrix)
@@ -73,10 +78,11 @@ class Skeleton:
             for owner, (_, name), weight in zip(self.owners, self._slots, weights, strict=True)
         ]
 
-    def state(self) -> list[dict[str, int]]:
+    def state(self) -> list[dict[str, object]]:
         """Differs after a call that stored something on the block."""
         tables = [table for part in self.module.modules() for table in (vars(part), part._buffers, part._parameters)]
-        return [{name: id(value) for name, value in table.items()} for table in tables]
+        classes = dict.fromkeys(type(part) for part in self.module.modules() if is_pack_module(type(part).__module__))
+        return [{name: _mark(value) for name, value in table.items()} for table in (*tables, *map(vars, classes))]
 
     def _build(self, description: dict[str, Any], path: str) -> torch.nn.Module:
         if "opaque" in description:

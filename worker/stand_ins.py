@@ -3,24 +3,29 @@
 import contextlib
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from ..backends.attention import attention
-from ..contract import Uncompilable
+from ..contract import Uncompilable, packs
 from ..contract.code import ATTENTION, STOCK
 from .attention import AttentionStandIn
 from .code_watch import unobserved
 from .kitchen import kitchen_stand_ins
 
+_OWNERS = ("comfy.", f"{packs.PREFIX}.")
+
 
 class StandIns:
     """Replaces attention with Kiln's op, and ComfyUI's weight paging with a plain cast."""
 
-    def __init__(self, opaque: bool = False, paths: Mapping[int, str] | None = None) -> None:
-        """Both arguments are `AttentionStandIn`'s."""
+    def __init__(
+        self, opaque: bool = False, paths: Mapping[int, str] | None = None, modules: Iterable[torch.nn.Module] = ()
+    ) -> None:
+        """The first two are `AttentionStandIn`'s. `modules` may hold the attention function as an attribute."""
+        self._modules = list(modules)
         self._attention_op_is_opaque, self._paths = opaque, paths or {}
         self.casts: defaultdict[torch.nn.Module, list[tuple[torch.dtype | None, ...]]] = defaultdict(list)
         """The dtypes in which each layer asked for its weight and bias, for each time that it asked."""
@@ -48,11 +53,13 @@ class StandIns:
         }
         self.marks = {id(stand_in): STOCK for stand_in in by_original.values()}
         self.marks[id(by_original[id(optimized_attention)])] = ATTENTION
+        owners = [
+            each for name, each in list(sys.modules.items()) if name.startswith(_OWNERS) or name == "comfy_kitchen"
+        ]
         places = [
-            (vars(module), name, value)
-            for module_name, module in list(sys.modules.items())
-            if module_name.startswith("comfy.") or module_name == "comfy_kitchen"
-            for name, value in vars(module).items()
+            (vars(owner), name, value)
+            for owner in (*owners, *self._modules)
+            for name, value in vars(owner).items()
             if id(value) in by_original and name != optimized_attention.__name__
         ]
         for namespace, name, value in places:

@@ -70,7 +70,7 @@ class Trace:
         CALL_LAYERS.set(self._skeleton.opaque_layers)
         # An attention override would miss what the server sets only after the call.
         self._reads = Reads(request["options"], may_write=not request["opaque_attention"])
-        self._stand_ins = StandIns(request["opaque_attention"], self._skeleton.paths)
+        self._stand_ins = StandIns(request["opaque_attention"], self._skeleton.paths, self._skeleton.described)
         self._attributes = AttributeWatch(self._skeleton.described)
         self._code = CodeWatch()
         self._code_guards: list[tuple[str, str, str]] = []
@@ -80,7 +80,9 @@ class Trace:
     def run_eager(self) -> tuple[torch.Tensor, ...]:
         with self._stand_ins.installed():
             try:
-                return self._run_revealing_options()
+                outputs = self._run_revealing_options()
+                self._code.refuse_pack_state()
+                return outputs
             finally:
                 classes = {type(part) for part in self._skeleton.module.modules()}
                 values = [self._call, *(spec for *_, spec in self._attributes.guards())]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ...contract import messages
 from ...contract.code import ATTENTION, STOCK, fingerprint, is_stock
+from ...contract.packs import blame, is_pack_module, local_name, pack_named_in, pack_of, shared_name
 from ...contract.values import OPAQUE, Spec, encode_or_opaque, frozen
 from .. import host
 from ..blocks.bindings import Bindings
@@ -91,7 +92,7 @@ class Guards:
         self._values = [(path[0], frozen(spec)) for path, spec in guards["values"]]
         self._keys = [("".join(path), set(names)) for path, names in guards["keys"]]
 
-        self._code = guards["code"]
+        self._code = [(local_name(module), path, mark) for module, path, mark in guards["code"]]
         self._bindings: Bindings | None = None
         self._attention: Any = None
         self._code_miss: Miss | None = None
@@ -109,7 +110,9 @@ class Guards:
             entries = _table(options, table) if table else options
             if entries and not names.isdisjoint(entries):
                 name = min(names.intersection(entries))
-                return Miss(f"the patch {name} reaches it" if table else f"the option {name} is now set", bool(table))
+                if table:
+                    return Miss(f"the patch {name} reaches it{_blame_patch(entries[name])}", foreign=True)
+                return Miss(f"the option {name} is now set", foreign=False)
         for table, name, state in self._present:
             if messages.presence(_table(options, table) if table else options, name) != state:
                 return Miss(f"the option {name} changed", foreign=False)
@@ -137,15 +140,24 @@ class Guards:
         return self._code_miss
 
 
+def _blame_patch(row: Any) -> str:
+    """A row of `patches` is a list, and one of `patches_replace` a table by place."""
+    patches = row.values() if isinstance(row, dict) else row if isinstance(row, list) else [row]
+    return next(filter(None, map(blame, patches)), "")
+
+
 def _compare_code(code: list[tuple[str, str, str]]) -> Miss | None:
     changed = None
     for module, path, mark in code:
         target = attrgetter(path)(sys.modules[module])
         if mark == ATTENTION and not (is_stock(target) and target is host.attention_function()):
-            return Miss("another pack replaced the attention function", foreign=True)
+            return Miss(f"another pack replaced the attention function{blame(target)}", foreign=True)
         if is_stock(target) if mark in (STOCK, ATTENTION) else fingerprint(target) == mark:
             continue
-        if callable(target) and not is_stock(target):
-            return Miss(f"another pack replaced {path}", foreign=True)
-        changed = changed or Miss(f"{path} in {module} changed", foreign=False)
+        # A pack that has been updated is not in its own way.
+        shared = shared_name(module)
+        is_own = is_pack_module(shared) and pack_of(target) == pack_named_in(shared)
+        if callable(target) and not (is_stock(target) or is_own):
+            return Miss(f"another pack replaced {path}{blame(target)}", foreign=True)
+        changed = changed or Miss(f"{path} in {shared} changed", foreign=False)
     return changed

@@ -41,7 +41,7 @@ def finish_open_runs() -> None:
 def _forward(method: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     attachment = kwargs.pop(_ARGUMENT, None)
     step = partial(method, model, *args, **kwargs)
-    run = attachment and _run_of(model, attachment.node)
+    run = attachment and not attachment.node.is_off and _run_of(model, attachment.node)
     return run.run_step(model, step) if run else step()
 
 

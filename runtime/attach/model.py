@@ -1,10 +1,13 @@
 """Attaches Kiln to a model patcher, through ComfyUI's own wrappers."""
 
 import logging
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from comfy.patcher_extension import WrappersMP
+from comfy.model_patcher import create_model_options_clone
+from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
 
 from ... import backends
 from .. import host
@@ -21,22 +24,39 @@ _CORE_COMPILE = "torch.compile"
 _WITHIN_A_STEP = (WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL)
 _runs: ContextVar[dict[Any, Run] | None] = ContextVar("kiln_runs", default=None)
 """By diffusion model, since a guider may sample with several."""
+_by_default: "WeakKeyDictionary[Any, _Sampling]" = WeakKeyDictionary()
 
 
 def wrap_model(patcher: Any, node: NodeOptions) -> Any:
     """A clone that samples through Kiln. Of two Kiln nodes in a chain, the later one counts."""
     if engine().settings.mode == "off":
         return patcher
-    clone, sampling = unwrapped(patcher), _Sampling(node)
+    clone, sampling = _unwrapped(patcher), _Sampling(node)
+    clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, _KEY, sampling.sample)
+    if node.is_off:
+        return clone
     if node.options is not None and node.options.attention == "int8":
         _use_int8_attention(clone.model_options["transformer_options"], node)
-    clone.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, _KEY, sampling.sample)
     clone.add_wrapper_with_key(WrappersMP.APPLY_MODEL, _KEY, sampling.apply)
     return clone
 
 
-def unwrapped(patcher: Any) -> Any:
-    """A clone that samples without Kiln."""
+def sample_by_default(sample: Callable[..., Any], guider: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """In place of a guider's method. Only the guider's options change, and only meanwhile: the model stays as it is."""
+    patcher, own_options = guider.model_patcher, guider.model_options
+    if not engine().settings.applies_everywhere or patcher.get_wrappers(WrappersMP.OUTER_SAMPLE, _KEY):
+        return sample(guider, *args, **kwargs)
+    sampling = _by_default.setdefault(patcher.model, _Sampling(NodeOptions()))
+    guider.model_options = create_model_options_clone(own_options)
+    for kind, wrapper in ((WrappersMP.OUTER_SAMPLE, sampling.sample), (WrappersMP.APPLY_MODEL, sampling.apply)):
+        add_wrapper_with_key(kind, _KEY, wrapper, guider.model_options, is_model_options=True)
+    try:
+        return sample(guider, *args, **kwargs)
+    finally:
+        guider.model_options = own_options
+
+
+def _unwrapped(patcher: Any) -> Any:
     clone = patcher.clone()
     for kind in (WrappersMP.OUTER_SAMPLE, WrappersMP.APPLY_MODEL):
         clone.remove_wrappers_with_key(kind, _KEY)
@@ -61,6 +81,8 @@ def _use_int8_attention(options: dict[str, Any], node: NodeOptions) -> None:
 
 class _Sampling(Attachment):
     def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.node.is_off:
+            return executor(*args, **kwargs)
         patcher = executor.class_obj.model_patcher
         model = patcher.get_model_object("diffusion_model")
         runs = {model: engine().start_run("Model", self.node, model, kept_blocks=self.blocks, kept_steps=self.steps)}

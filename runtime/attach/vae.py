@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ..engine import engine
 from ..options import NodeOptions
@@ -12,6 +13,7 @@ from .attachment import Attachment, intercept
 
 _METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
 _is_running = ContextVar("kiln_vae_is_running", default=False)
+_by_default: WeakKeyDictionary[Any, Attachment] = WeakKeyDictionary()
 
 
 def _sizes(*arguments: Any) -> tuple[Any, ...]:
@@ -22,7 +24,9 @@ def _sizes(*arguments: Any) -> tuple[Any, ...]:
 def _through_kiln(method: Callable[..., Any], vae: Any, /, *args: Any, **kwargs: Any) -> Any:
     step = partial(method, vae, *args, **kwargs)
     attachment: Attachment | None = getattr(vae, "kiln_attachment", None)
-    if attachment is None or _is_running.get() or (model := vae.first_stage_model) is None:
+    if attachment is None and engine().settings.applies_everywhere:
+        attachment = _by_default.setdefault(vae, Attachment(NodeOptions()))
+    if attachment is None or attachment.node.is_off or _is_running.get() or (model := vae.first_stage_model) is None:
         return step()
     run = engine().start_run("VAE", attachment.node, model, kept_blocks=attachment.blocks)
     token = _is_running.set(True)
@@ -33,12 +37,16 @@ def _through_kiln(method: Callable[..., Any], vae: Any, /, *args: Any, **kwargs:
         run.finish()
 
 
+def intercept_vae(cls: type) -> None:
+    for name in _METHODS:
+        if hasattr(cls, name):
+            intercept(cls, name, _through_kiln)
+
+
 def wrap_vae(vae: Any, node: NodeOptions) -> Any:
     if engine().settings.mode == "off":
         return vae
-    for name in _METHODS:
-        if hasattr(type(vae), name):
-            intercept(type(vae), name, _through_kiln)
+    intercept_vae(type(vae))
     attached = copy.copy(vae)
     attached.kiln_attachment = Attachment(node)
     return attached

@@ -15,6 +15,7 @@ from ...contract.code import is_stock
 from ...contract.messages import Casts
 from ...contract.objects import inner_code
 from ...contract.packing import Packing
+from ...contract.packs import blame, is_pack_module, pack_of
 from ...contract.values import OPAQUE, Spec, encode_or_opaque, reference
 from .. import host
 from .capture import layer_kind, may_multiply_its_own_way, weight_names
@@ -147,10 +148,12 @@ class Block:
             if kind:
                 return self._describe_as_plain_layer(module, kind)
             raise
-        if kind and may_multiply_its_own_way(module, kind):
+        is_from_pack = is_pack_module(name[0])
+        if kind and (is_from_pack or may_multiply_its_own_way(module, kind)):
             return self._describe_as_plain_layer(module, kind)
-        if not is_stock(type(module).forward):
-            raise Uncompilable(f"another pack replaced {cls.__name__}.forward")
+        forward = type(module).forward
+        if not (is_stock(forward) or (is_from_pack and pack_of(forward) == pack_of(cls))):
+            raise Uncompilable(f"another pack replaced {cls.__name__}.forward{blame(forward)}")
 
         own = {key: value for key, value in vars(module).items() if is_setting(key)}
         settings = {key: table[key] for table in class_tables(cls) for key in class_settings(table)} | own
@@ -211,10 +214,11 @@ class Block:
         """`forward` is None if it has been accounted for."""
         name = type(module).__name__
         if module is not self._root and (module._forward_hooks or module._forward_pre_hooks):
-            raise Uncompilable(f"a hook is registered on its {name}")
+            hook = next(iter((module._forward_hooks or module._forward_pre_hooks).values()))
+            raise Uncompilable(f"a hook is registered on its {name}{blame(hook)}")
         for key, value in {**vars(module), "forward": forward}.items():
             if key == "forward" and forward is None:
                 continue
             if callable(getattr(type(module), key, None)) and not is_own_method(module, key, unswapped(value)):
                 where = f"its {key}" if module is self._root else f"{key} on its {name}"
-                raise Uncompilable(f"{_replaced_by(unswapped(value))} replaced {where}")
+                raise Uncompilable(f"{_replaced_by(unswapped(value))} replaced {where}{blame(unswapped(value))}")

@@ -5,12 +5,13 @@ from ..artifacts.cache import GB
 from .request import BuildRequest
 
 _WORTH_MENTIONING_S = 5
+_ABOUT_A_MINUTE_S = 45
 
 
 def progress_text(request: BuildRequest, deadline_s: float, usage: Usage) -> str:
     job = request.job
     lines = [
-        f"Compiling {request.position}: {job.region} with {job.backend}",
+        f"{job.region} with {job.backend}",
         f"{job.stage}, {usage.elapsed_s:.0f} s of at most {deadline_s:.0f} s, {usage.memory_bytes / GB:.1f} GB",
     ]
     # What tells a slow build from a stuck one.
@@ -21,4 +22,10 @@ def progress_text(request: BuildRequest, deadline_s: float, usage: Usage) -> str
 
 
 def waiting_text(request: BuildRequest) -> str:
-    return f"Waiting at {request.position}: {request.job.region} with {request.job.backend}\n{request.job.waiting}"
+    return f"{request.job.region} waits: {request.job.waiting}"
+
+
+def time_left(seconds: float) -> str:
+    if seconds < _ABOUT_A_MINUTE_S:
+        return f"about {max(10, round(seconds, -1)):.0f} seconds"
+    return "about a minute" if (minutes := round(seconds / 60)) <= 1 else f"about {minutes} minutes"

@@ -12,6 +12,7 @@ import torch
 
 from ...store import Key
 from ..artifacts.cache import GB
+from .board import Board
 from .jobs import JobList
 from .progress import waiting_text
 from .request import BuildRequest, JobResult, Priority, State
@@ -31,7 +32,7 @@ class Server(Protocol):
 
     def is_idle(self) -> bool: ...
     def check_interrupt(self) -> None: ...
-    def show_on_node(self, node_id: str | None, text: str) -> None: ...
+    def show_on_node(self, address: str | None, text: str) -> None: ...
     def free_device_bytes(self, device: torch.device) -> int: ...
     def make_room(self, device: torch.device, size: int) -> None: ...
     def empty_device_cache(self) -> None: ...
@@ -51,6 +52,7 @@ class BuildQueue:
         self._ram_cap = ram_cap
         self._jobs, self._server, self._turn_after_s, self._clock = jobs, server, turn_after_s, clock
         self._lock = threading.RLock()
+        self.board = Board(lambda address, text: server.show_on_node(address, text))
         self._requests: dict[str, BuildRequest] = {}
         """By name, those that have not ended. One that is being cancelled has left, so that it can be asked anew."""
         self._ask_again_at: dict[BuildRequest, float] = {}
@@ -66,12 +68,17 @@ class BuildQueue:
     def submit(self, request: BuildRequest) -> BuildRequest:
         """Returns the request that stands for this one: itself, or an equal one that came before."""
         with self._lock:
+            if self.board.is_stopped(request.address):
+                request.state = State.CANCELLED
+                request.ended.set()
+                return request
             placed = self._requests.setdefault(request.name, request)
             if placed is request:
                 request.since = self._clock()
                 self._jobs.add(request.job)
             placed.priority = min(placed.priority, request.priority)
             placed.wants_timing |= request.wants_timing
+            self.board.add(placed, request.address)
         self.on_work()
         return placed
 
@@ -125,6 +132,15 @@ class BuildQueue:
             for request in found:
                 self.cancel_request(request)
         return bool(found)
+
+    def cancel_all(self, address: str) -> int | None:
+        """All jobs of one model, and those that its run would still ask for. None if there is no such model."""
+        with self._lock:
+            if (requests := self.board.stop(address)) is None:
+                return None
+            for request in requests:
+                self.cancel_request(request)
+        return len(requests)
 
     def cancel_request(self, request: BuildRequest) -> None:
         with self._lock:
@@ -228,7 +244,7 @@ class BuildQueue:
     def note_waiting(self, request: BuildRequest, reason: str) -> None:
         if request.job.waiting != reason:
             request.job.waiting = reason
-            self._show(request, waiting_text(request))
+            self.board.note(request, waiting_text(request))
 
     def _give_turn(self, request: BuildRequest, *, may_unload: bool) -> None:
         device = torch.device(request.call["device"])
@@ -238,14 +254,14 @@ class BuildQueue:
                 self._server.make_room(device, request.device_bytes)
         self.wait(request)
 
-    def _rank(self, request: BuildRequest) -> tuple[int, int]:
+    def _rank(self, request: BuildRequest) -> tuple[int, int, int]:
         """Trials and timings are short, and their artifacts are of no use until they are done.
 
         A trial needs another worker than a build, though. So trials gather until one is due, and then all run.
         """
         if request.to_try and not (self._was_on_device or self._is_overdue(request)):
-            return request.priority, 2
-        return request.priority, 0 if request.to_run else 1
+            return request.priority, 2, 0
+        return request.priority, 0 if request.to_run else 1, -request.work
 
     def _requeue(self, request: BuildRequest, result: JobResult) -> None:
         if result.kind is _Kind.BLOCKED:
@@ -274,7 +290,7 @@ class BuildQueue:
             if self._turn_is_owed and any(map(_needs_idle, self._requests.values())):
                 return "trials and timings take their turn first, at the next sampler run"
             if request.priority is Priority.SPARE and not self._is_overdue(request):
-                return "another backend serves it, so this one is tried between prompts"
+                return "its block is served already, so this is tried between prompts"
         device = torch.device(request.call["device"])
         if request.uses_device_memory and self._server.free_device_bytes(device) < request.device_bytes:
             # What was built without the card needs no more than a sampler's call does, and so waits for its turn.
@@ -294,19 +310,8 @@ class BuildQueue:
         request.state, request.job.waiting = state, ""
         if request.job.is_open:
             request.job.state = "cancelled"
-        is_last = not any(other.node_id == request.node_id for other in self._requests.values())
-        if request.failure is not None:
-            self._show(request, f"A build failed\n{request.failure.explain()}")
-        elif is_last and not request.is_waited:
-            self._show(request, "Cancelled" if state is State.CANCELLED else "Built\nThe next run uses it.")
+        self.board.note(request)
         request.ended.set()
-
-    def _show(self, request: BuildRequest, text: str) -> None:
-        """A text that cannot be sent must not leave a request between two states."""
-        try:
-            self._server.show_on_node(request.node_id, text)
-        except Exception:
-            log.exception("Kiln: a node's status could not be shown.")
 
 
 def _needs_idle(request: BuildRequest) -> bool:

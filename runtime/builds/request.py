@@ -43,7 +43,7 @@ class Priority(enum.IntEnum):
     """A sampler is paused for it."""
     NEEDED = 1
     SPARE = 2
-    """Another backend serves the region already, so this can wait for an idle moment."""
+    """The region is served already, so this can wait for an idle moment."""
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,10 @@ class BuildRequest:
     wants_timing: bool = False
     recorded_recipes: Collection[str] = ()
     """Those whose artifacts the server would record as CUDA graphs."""
-    position: str = ""
-    node_id: str | None = None
+    address: str | None = None
+    """Of the node that asked for it first."""
+    work: int = 0
+    """The FLOPs that have run in eager for want of it. The heaviest build goes first."""
     priority: Priority = Priority.NEEDED
 
     state: State = field(default=State.QUEUED, init=False)
@@ -129,18 +131,32 @@ class BuildRequest:
         return f"rehearsal under {self.setup.get('allocator')}"
 
     def trial_of(self, entry: Entry) -> "BuildRequest":
-        return replace(self, name=f"trial of {entry.id}", attempts=[], to_try=entry, priority=Priority.NEEDED)
+        return replace(self, name=f"trial of {entry.id}", attempts=[], to_try=entry, priority=self._next_priority)
 
     def timing_of(self, entry: Entry) -> "BuildRequest":
         """Named after the artifact, so that all who want it timed share one request."""
         return replace(
-            self, name=entry.id, attempts=[], to_try=None, to_time=entry, wants_timing=False, priority=Priority.NEEDED
+            self,
+            name=entry.id,
+            attempts=[],
+            to_try=None,
+            to_time=entry,
+            wants_timing=False,
+            priority=self._next_priority,
         )
+
+    @property
+    def _next_priority(self) -> Priority:
+        return max(self.priority, Priority.NEEDED)
 
     @property
     def to_run(self) -> Entry | None:
         """The artifact of a trial or a timing. These take seconds, and compile nothing."""
         return self.to_try or self.to_time
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in (State.DONE, State.FAILED, State.CANCELLED)
 
     @property
     def is_waited(self) -> bool:

@@ -13,7 +13,6 @@ from ... import __version__, backends
 from ...contract import digest, messages
 from ...store import Entry, Key, StoreError
 from ...watchdog import Limits, Usage, available_memory
-from .. import host
 from ..artifacts.cache import Cache
 from ..artifacts.history import History
 from ..artifacts.library import Library
@@ -52,6 +51,7 @@ class JobRunner:
         """By whether they work without the card. Only one has a task at any time."""
         self._short_of_memory: set[str] = set()
         self._shown_at = 0.0
+        self.on_progress: Callable[[BuildRequest, str], None] = lambda *_: None
 
     def stop_worker(self) -> None:
         for is_without_card in list(self._workers):
@@ -244,7 +244,7 @@ class JobRunner:
         job.stage, job.elapsed_s, job.memory_bytes = stage, round(usage.elapsed_s, 1), usage.memory_bytes
         if time.monotonic() - self._shown_at >= _PROGRESS_EVERY_S:
             self._shown_at = time.monotonic()
-            host.show_on_node(request.node_id, progress_text(request, deadline_s, usage))
+            self.on_progress(request, progress_text(request, deadline_s, usage))
 
     def _publish(self, request: BuildRequest, attempt: Attempt, answer: Answer) -> JobResult:
         record = answer.record

@@ -32,7 +32,9 @@ def setup_for(task: Mapping[str, Any], setup: messages.Setup) -> messages.Setup:
     """A task with a described card needs a worker of its own kind."""
     if "card" not in task:
         return setup
-    return {"comfyui": setup["comfyui"], "arguments": {**setup["arguments"], "cpu": False}, "card": task["card"]}
+    described: messages.Setup = {**setup, "arguments": {**setup["arguments"], "cpu": False}, "card": task["card"]}
+    described.pop("allocator", None)
+    return described
 
 
 def device_variables(setup: messages.Setup, inherited: Mapping[str, str]) -> dict[str, str]:

@@ -11,7 +11,7 @@ import torch
 
 from ... import backends
 from ...contract.clock import synchronised_clock
-from ..attach.model import unwrapped, wrap_model
+from ..attach.model import wrap_model
 from ..engine import engine
 from ..options import PRECISIONS, NodeOptions, Options
 
@@ -45,7 +45,7 @@ def compare_backends(
     every_precision: bool = False,
 ) -> list[Contender]:
     """Eager comes first. The contenders take turns, so that a change in the machine's load reaches them all."""
-    plain = unwrapped(patcher)
+    plain = wrap_model(patcher, NodeOptions(mode="off"))
     latent = comfy.sample.fix_empty_latent_channels(plain, latent)
     eager = Contender(EAGER, plain)
 

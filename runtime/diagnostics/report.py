@@ -16,14 +16,16 @@ def _row(row: Row) -> str:
     facts.append(f"{row.compiled_calls} of {row.compiled_calls + row.eager_calls} calls compiled")
     if row.error is not None:
         facts.append(f"error {row.error:.1e}")
-    if row.speedup is not None:
-        facts.append(f"speed-up {row.speedup:.2f}×")
-    lines = [f"{row.region} {row.sizes}".strip() + ": " + ", ".join(facts)]
-    if row.reason:
-        lines.append(f"    why: {row.reason}")
-    if row.rebuilt:
-        lines.append(f"    rebuilt: {row.rebuilt}")
-    return "\n".join(lines)
+    line = f"{row.region} {row.sizes}".strip() + ": " + ", ".join(facts)
+    return f"{line}\n    rebuilt: {row.rebuilt}" if row.rebuilt else line
+
+
+def _rows(rows: Sequence[Row]) -> Iterator[str]:
+    """Those that share a reason stand together, and it follows them once."""
+    for reason in dict.fromkeys(row.reason for row in rows):
+        yield from (_row(row) for row in rows if row.reason == reason)
+        if reason:
+            yield f"    why: {reason}"
 
 
 def _run(run: RunOutcome) -> str:
@@ -31,7 +33,9 @@ def _run(run: RunOutcome) -> str:
     share = (
         [] if run.flop_share is None else [f"{math.floor(1000 * run.flop_share) / 1000:.1%} of its FLOPs ran compiled"]
     )
-    return "\n".join([run.calls(), *share, *map(_row, run.rows), "", "Node settings", _table(run.node_settings)])
+    return "\n".join(
+        [run.headline(), run.calls(), *share, *_rows(run.rows), "", "Node settings", _table(run.node_settings)]
+    )
 
 
 def _table(values: Mapping[str, tuple[Any, str]]) -> str:
@@ -45,13 +49,18 @@ def _kinds_before(node_id: str) -> Iterator[str]:
         node = nodes.get(each, {})
         links = (str(value[0]) for value in node.get("inputs", {}).values() if isinstance(value, list) and value)
         ids += [link for link in dict.fromkeys(links) if link not in ids]
-        if node.get("class_type", "").startswith(_COMPILE_NODE):
+        if node.get("class_type", "").startswith(_COMPILE_NODE) and node["inputs"].get("mode") != "off":
             yield node["class_type"].removeprefix(_COMPILE_NODE)
+
+
+def last_report(runs: Sequence[RunOutcome]) -> str:
+    """Of the last prompt that had any runs."""
+    return "\n\n".join(_run(run) for run in runs if run.prompt_id == runs[-1].prompt_id)
 
 
 def full_report(runs: Sequence[RunOutcome], settings: Settings, node_id: str) -> str:
     """The runs of the current prompt, or else of the last prompt that had any. `node_id` is the report node's."""
-    sections = [_run(run) for run in runs if run.prompt_id == runs[-1].prompt_id]
+    sections = [last_report(runs)]
     if not runs:
         sections = ["Nothing has run through a Kiln node yet. Connect this node after the sampler."]
     elif runs[-1].prompt_id != host.prompt_id():

@@ -9,6 +9,7 @@ from typing import Any
 from ..planning.plan import Compiled, Descend
 from .tally import Tally
 
+PROBE = "a step was timed in eager, to see what compiling gains"
 _KEPT_RUNS = 16
 _SIZES_LISTED = 6
 
@@ -25,8 +26,6 @@ class Row:
     reason: str
     is_failure: bool
     error: float | None
-    eager_s: float | None
-    speedup: float | None
     rebuilt: str
     build: tuple[str, float] | None
     """The artifact's id and the seconds that it took to build."""
@@ -43,7 +42,6 @@ class Row:
         else:
             failure = plan.failure
             reason = failure.explain(falls_back=falls_back or isinstance(plan, Descend)) if failure else plan.reason
-        timed = None if isinstance(plan, Descend) else plan.speedup
         return cls(
             region=first.region,
             sizes=first.sizes if len(tallies) == 1 else f"at {len(tallies)} sizes",
@@ -53,8 +51,6 @@ class Row:
             reason=reason,
             is_failure=failure is not None,
             error=checked.error if checked else None,
-            eager_s=checked.eager_s if checked else None,
-            speedup=timed or (checked.eager_s / checked.compiled_s if checked else None),
             build=(artifact.entry.id, artifact.entry.meta["build_s"]) if artifact else None,
             rebuilt=artifact.entry.meta["why"] if artifact else "",
         )
@@ -83,6 +79,8 @@ class RunOutcome:
     """How much was replayed, or what stands in the way of CUDA graphs."""
     flop_share: float | None
     """Of whole steps, whether or not Kiln knows the code that they run. Counted only for a prompt with a report."""
+    speed: str = ""
+    """Of whole steps, as a sentence. Empty if none could be timed."""
 
     def reasons(self) -> set[str]:
         """Other than failures, which have a warning of their own."""
@@ -94,25 +92,19 @@ class RunOutcome:
         note = f" ({self.graph_note})" if self.graph_note else ""
         return f"{self.model}: {compiled} of {total} region calls ran compiled{note}"
 
-    def _speedup(self) -> float | None:
-        """Of the compiled regions together, each weighed by its time in eager."""
-        timed = [(row.eager_s * row.compiled_calls, row.speedup) for row in self.rows if row.speedup and row.eager_s]
-        compiled_s = sum(seconds / speedup for seconds, speedup in timed)
-        return sum(seconds for seconds, _ in timed) / compiled_s if compiled_s else None
-
-    def _verdict(self) -> str:
-        if (speedup := self._speedup()) is None:
+    def headline(self) -> str:
+        if not self.rows:
+            return "No step has ended, or none had a block to compile"
+        if not any(row.compiled_calls for row in self.rows):
             return "Uncompiled"
-        speed = f"{speedup:.1f}× faster" if speedup >= 1 else f"{1 / speedup:.1f}× slower"
-        return (
-            f"Partly compiled, those parts {speed}" if any(row.eager_calls for row in self.rows) else f"Blocks {speed}"
-        )
+        return self.speed or ("Partly compiled" if any(row.eager_calls for row in self.rows) else "Compiled")
 
     def summary(self) -> str:
-        """The verdict, then the main reason for eager calls, then the count."""
-        worst = max((row for row in self.rows if row.reason), key=lambda row: row.eager_calls, default=None)
-        reasons = [] if worst is None else [worst.reason if worst.is_failure else f"{worst.region}: {worst.reason}."]
-        return "\n".join([self._verdict(), *reasons, f"{self.calls()}."])
+        """The headline, and the main reason for eager calls."""
+        rows = (row for row in self.rows if row.reason and row.reason != PROBE)
+        if (worst := max(rows, key=lambda row: row.eager_calls, default=None)) is None:
+            return self.headline()
+        return "\n".join([self.headline(), worst.reason if worst.is_failure else f"{worst.region}: {worst.reason}."])
 
 
 class Journal:

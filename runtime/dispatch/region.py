@@ -1,7 +1,7 @@
 """Dispatches the calls of one module: it finds each call's plan, and carries it out."""
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from ..options import NodeOptions
 from ..planning.plan import Compiled, Descend, Eager, Settled, Wait
 from ..planning.planner import Planner
 from .compiled_calls import EAGER, CompiledCalls, PlannedCall
+from .flops import FlopCounter
 from .step import Step
 from .tally import Tallies, Tally
 
@@ -96,11 +97,24 @@ class Region:
             step.eager.append(tally)
         dispatch.report_failure(tally)
         if not isinstance(plan, Descend):
-            return self._eager(forward, *args, **kwargs)
+            return self._weighed(tally, partial(self._eager, forward, *args, **kwargs))
         if plan.reason != _GIVES_WAY:
             dispatch.has_met_foreign_code, step.is_repeatable = True, False
         with swapped((part.module, part) for part in self._heavy_parts()):
             return forward(*args, **kwargs)
+
+    def _weighed(self, tally: Tally, run: Callable[[], Any]) -> Any:
+        """The order of builds goes by the work that their calls do."""
+        plan = tally.plan
+        if tally.flops or not (plan.awaited or plan.rivals):
+            result = run()
+        else:
+            with FlopCounter() as counter:
+                result = run()
+            tally.flops = counter.total
+        if plan.awaited is not None:
+            plan.awaited.work += tally.flops
+        return result
 
     def _try_compiled(
         self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -23,16 +23,17 @@ from ..planning.plan import Compiled, Eager
 from . import foreign_code
 from .cuda_graphs import CudaGraphs
 from .flop_share import FlopShare
-from .outcome import Journal, RunOutcome, rows_of
+from .outcome import PROBE, Journal, RunOutcome, rows_of
 from .region import Dispatch, Region
 from .replay import Replay
+from .rivals import try_rivals
+from .speed import StepSpeeds
 from .step import Step
 from .step_timer import StepTimer
 
 Result = TypeVar("Result")
 
 _SLOWER = "real steps were slower with it than without"
-_PROBE = "a step was timed in eager, to see whether compiling pays"
 
 log = logging.getLogger("kiln")
 
@@ -47,6 +48,12 @@ class RunHeading:
     why_no_graphs: str
 
 
+class _StepKind(NamedTuple):
+    workload: Hashable
+    calls: int
+    artifacts: frozenset[str]
+
+
 class Run:
     def __init__(
         self,
@@ -54,12 +61,16 @@ class Run:
         dispatch: Dispatch,
         recorder: CrashRecorder,
         timer: StepTimer,
+        speeds: StepSpeeds,
         journal: Journal,
         graphs: CudaGraphs | None,
         replay: Replay | None,
     ) -> None:
         self._heading, self.dispatch, self._recorder = heading, dispatch, recorder
         self._timer, self._journal, self._graphs, self._replay = timer, journal, graphs, replay
+        self._speeds = speeds
+        self._kinds: dict[Hashable, _StepKind] = {}
+        """By workload, that of its latest steady step."""
         self._prompt_id = host.prompt_id()
         self._share = FlopShare()
         self._tree: ModelTree | None = None
@@ -84,7 +95,8 @@ class Run:
         """
         dispatch, timer = self.dispatch, self._timer
         tree = self._look_at(model)
-        is_timed = workload is not None and dispatch.node.backend == AUTO and dispatch.queue.running is None
+        is_alone = workload is not None and dispatch.queue.running is None
+        is_timed = is_alone and dispatch.node.backend == AUTO
         workload, epoch = (workload, dispatch.node.options), dispatch.queue.changes
         aside = (
             aside or _reason_to_stand_aside() or (_SLOWER if is_timed and timer.is_slower(workload, epoch) else None)
@@ -94,7 +106,8 @@ class Run:
             self._count_as_eager(aside, len(self._regions), workload)
             return result
 
-        is_probe = is_timed and timer.take_probe(workload, epoch)
+        kind = self._kinds.get(workload)
+        is_probe = is_timed and (timer.take_probe(workload, epoch) or self._speeds.take_probe(kind))
         is_repeatable = is_repeatable and not (dispatch.has_met_foreign_code or foreign_code.is_on_modules([model]))
         counter = None if is_probe or tree.has_compiled_parts else self._share.counter_for(workload)
         if not (is_repeatable and keeps_weights):
@@ -113,15 +126,24 @@ class Run:
             return self._redo(step, function, workload)
 
         is_recording = self._graphs is not None and self._graphs.end_step()
-        is_timed = is_timed and is_finite and dispatch.queue.changes == epoch
+        is_alone = is_alone and is_finite and dispatch.queue.changes == epoch
+        is_timed = is_timed and is_alone
         if is_probe:
-            self._count_as_eager(_PROBE, step.outermost_calls, workload)
+            self._count_as_eager(PROBE, step.outermost_calls, workload)
             if is_timed:
                 timer.note_eager_step(workload, epoch, step.outermost_calls, seconds)
+                if kind is not None and kind.calls == step.outermost_calls:
+                    self._speeds.note_eager(kind, seconds)
             return result
         self._count(step, workload)
-        if is_timed and step.is_steady and step.compiled and not is_recording:
-            used = frozenset(plan.artifact.entry.id for plan in _compiled_plans(step))
+        if not (is_alone and step.is_steady and step.compiled and not is_recording):
+            return result
+        used = frozenset(plan.artifact.entry.id for plan in _compiled_plans(step))
+        self._kinds[workload] = kind = _StepKind(workload, step.outermost_calls, used)
+        # Counting FLOPs slows a step, and without the check for NaN nothing has waited for the device.
+        if counter is None and (is_timed or dispatch.compiled.checks_results):
+            self._speeds.note_compiled(kind, seconds)
+        if is_timed:
             timer.note_compiled_step(workload, epoch, step.outermost_calls, used, seconds, _time_in_eager(step))
         return result
 
@@ -209,9 +231,11 @@ class Run:
             heading.node_settings,
             self._note_on_graphs(),
             self._share.value(),
+            next(filter(None, map(self._speeds.sentence, self._kinds.values())), ""),
         )
         self._journal.add(outcome)
-        host.show_on_node(dispatch.node.node_id, outcome.summary())
+        dispatch.queue.board.end_run(dispatch.planner.address, outcome.summary())
+        try_rivals(tallies)
         self._regions, self._tree = [], None
         if self._graphs is not None:
             self._graphs.end_run()

@@ -17,7 +17,7 @@ class Tally:
     note: str = ""
     """Why calls ran in eager although the plan is a compiled one."""
     flops: int = 0
-    """Of one compiled call."""
+    """Of one call."""
     compiled_calls: int = 0
     eager_calls: int = 0
 

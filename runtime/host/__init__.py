@@ -36,9 +36,11 @@ from .paging import (
 from .quantised import borrow_packed, is_quantised_layer, packed_parts, packing_of
 from .server import (
     Interrupt,
+    address_of,
     ask_to_unload_models,
     check_interrupt,
     is_idle,
+    node_texts,
     prompt_id,
     running_node,
     running_prompt,
@@ -55,6 +57,7 @@ __all__ = [
     "Interrupt",
     "Residence",
     "Surroundings",
+    "address_of",
     "as_addition",
     "ask_to_unload_models",
     "attention_function",
@@ -85,6 +88,7 @@ __all__ = [
     "is_prefetched",
     "is_quantised_layer",
     "make_room",
+    "node_texts",
     "not_understood",
     "obstacle_to_cuda_graphs",
     "only_add_to_result",

@@ -1,7 +1,7 @@
 """ComfyUI's prompt queue, its Cancel button and the text on its nodes."""
 
-import html
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +9,10 @@ import comfy.model_management
 
 Interrupt: type[BaseException] = comfy.model_management.InterruptProcessingException
 check_interrupt: Callable[[], None] = comfy.model_management.throw_exception_if_processing_interrupted
+
+_KEPT_TEXTS = 256
+_texts: dict[str, str] = {}
+_texts_lock = threading.Lock()
 
 
 def _server() -> Any:
@@ -29,10 +33,14 @@ def prompt_id() -> str | None:
     return getattr(_server(), "last_prompt_id", None)
 
 
+def _running_item() -> Any:
+    running = list(server.prompt_queue.currently_running.values()) if (server := _server()) else []
+    return running[0] if running else (None, None, {}, {})
+
+
 def running_prompt() -> dict[str, Any]:
     """Its nodes by their ids, in the API's format. Empty between prompts."""
-    running = list(server.prompt_queue.currently_running.values()) if (server := _server()) else []
-    nodes: dict[str, Any] = running[0][2] if running else {}
+    nodes: dict[str, Any] = _running_item()[2]
     return nodes
 
 
@@ -43,7 +51,26 @@ def running_node() -> object:
     return get_executing_context()
 
 
-def show_on_node(node_id: str | None, text: str) -> None:
-    if node_id is not None and (server := _server()):
-        # Some front ends show this text as HTML.
-        server.send_progress_text(html.escape(text, quote=False), node_id)
+def address_of(node_id: str) -> str:
+    """Of a node of the running prompt. Ids repeat from workflow to workflow, so the editor's id of that comes first."""
+    found: Any = _running_item()[3]
+    for name in ("extra_pnginfo", "workflow", "id"):
+        found = found.get(name) if isinstance(found, dict) else None
+    return f"{found if isinstance(found, str) else ''}/{node_id}"
+
+
+def show_on_node(address: str | None, text: str) -> None:
+    """ComfyUI's own progress text would land on the node of that id in whichever workflow is open."""
+    if address is not None and (server := _server()):
+        with _texts_lock:
+            _texts.pop(address, None)
+            _texts[address] = text
+            if len(_texts) > _KEPT_TEXTS:
+                del _texts[next(iter(_texts))]
+        server.send_sync("kiln.text", {"address": address, "text": text})
+
+
+def node_texts() -> dict[str, str]:
+    """By address, the latest last, for an editor that has just been opened."""
+    with _texts_lock:
+        return dict(_texts)

@@ -8,6 +8,7 @@ import comfy.ldm.modules.attention as comfy_attention
 import comfy.ops
 import torch
 
+from ...contract import packs
 from ...contract.messages import Setup
 
 _OLDEST_TORCH = "2.8"
@@ -42,7 +43,7 @@ def worker_setup(device: torch.device) -> Setup:
     }
     arguments["fast"] = sorted(feature.value for feature in args.fast or ())
     arguments["cpu"] = device.type == "cpu"
-    setup: Setup = {"comfyui": str(comfyui_folder()), "arguments": arguments}
+    setup: Setup = {"comfyui": str(comfyui_folder()), "arguments": arguments, "pack_folders": list(packs.FOLDERS)}
     if device.type == "cuda":
         setup["allocator"] = torch.cuda.get_allocator_backend()
     return setup

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ..artifacts.artifact import Artifact
 from ..artifacts.guards import Options, patch_names
@@ -16,6 +17,8 @@ from .plan import Compiled, Descend, Eager, Plan, Wait
 _BUILDS_PER_REGION = 8
 """In one run. More would mean that an argument changes with every call."""
 _WORTH_USING = 1.02
+_WINS_BY = 1.03
+_RUNS_BEFORE_EXACT_SIZES = 3
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,9 @@ class CallSite:
     position: str
     builds: Counter[str]
     """By position, how many this kind of block has asked for in the run."""
+    address: str | None = None
+    runs: int = 1
+    """How many have made a call of these exact sizes, this one included."""
 
 
 class CallPlanner:
@@ -53,10 +59,21 @@ class CallPlanner:
 
     def plan(self) -> Plan:
         plan = self._look()
+        if isinstance(plan, (Compiled, Eager)) and plan.speedup is not None and self._misses is None:
+            plan = replace(plan, rivals={each.name: partial(self._has_won, each) for each in self._candidates[1:]})
         if isinstance(plan, Eager):
             patches = patch_names(self._site.options)
             return replace(plan, applies=lambda options: patch_names(options) == patches)
         return plan
+
+    def _has_won(self, rival: Candidate) -> bool:
+        if rival.is_exact_twin and self._site.runs < _RUNS_BEFORE_EXACT_SIZES:
+            return False
+        found = {candidate: candidate.find(self._site.options) for candidate in self._candidates}
+        if not (found[rival].artifact or found[rival].foreign or found[rival].rejected or self._obstacle(rival)):
+            self._ask_for_build(rival, found[rival], is_spare=True)
+        speedups = {each: each.speedup(result.artifact) or 0 for each, result in found.items() if result.artifact}
+        return speedups.pop(rival, 0) > _WINS_BY * max([1, *speedups.values()])
 
     def build_ahead(self) -> None:
         """For a call that may come later. The likeliest backend builds it when nothing else is to do."""
@@ -76,26 +93,23 @@ class CallPlanner:
         obstacles = {
             each: result.rejected or self._obstacle(each) for each, result in found.items() if not result.artifact
         }
-        to_build = [candidate for candidate, obstacle in obstacles.items() if not obstacle]
+        # Whatever else might be faster is tried after the run, as a rival.
+        able = (each for each, obstacle in obstacles.items() if not (obstacle or each.is_exact_twin))
+        needed = None if ready else next(able, None)
 
         reason = ""
         if self._misses is not None:
             reason = "it is not in the cache, and the setting mode is cache-only"
             if not ready:
                 self._misses.add(self._site.title)
-        elif to_build and not self._builds and self._site.builds[self._site.position] >= _BUILDS_PER_REGION:
+        elif needed and not self._builds and self._site.builds[self._site.position] >= _BUILDS_PER_REGION:
             reason = "its arguments keep changing"
-        elif to_build:
-            needed = None if ready else to_build[0]
-            # A sampler that waits gets its build first. The spare ones follow once it asks again.
-            for candidate in to_build:
-                if candidate not in self._builds:
-                    request = self._ask_for_build(candidate, found[candidate], is_spare=candidate is not needed)
-                    if candidate is needed and self._node.waits:
-                        return Wait(request)
-                if self._builds[candidate].state is State.CANCELLED:
-                    break
-            reason = _reason_while_asked(self._builds[to_build[0]])
+        elif needed:
+            if needed not in self._builds:
+                request = self._ask_for_build(needed, found[needed], is_spare=False)
+                if self._node.waits:
+                    return Wait(request)
+            return Eager(_reason_while_asked(self._builds[needed]), awaited=self._builds[needed])
 
         if ready and (target := self._configs[0].target):
             return Eager(f"it is built for {target}, not for this machine")
@@ -138,7 +152,7 @@ class CallPlanner:
         return self._builds[candidate]
 
     def _submit(self, request: BuildRequest, priority: Priority) -> BuildRequest:
-        request.position, request.node_id, request.priority = self._site.position, self._node.node_id, priority
+        request.address, request.priority = self._site.address, priority
         return self._queue.submit(request)
 
     def _after_trials(self, ready: dict[Candidate, Artifact]) -> Plan:

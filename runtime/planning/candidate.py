@@ -1,7 +1,8 @@
 """What one backend has, or could build, for one region call."""
 
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ... import __version__, backends
 from ...backends import Recipe
@@ -31,6 +32,8 @@ class Records:
     history: History
     breaker: CircuitBreaker
     failures: FailureLog
+    runs_at_size: Counter[str] = field(default_factory=Counter)
+    """By the digest of a key with exact sizes."""
 
 
 @dataclass
@@ -51,8 +54,14 @@ class Candidate:
         call: Request,
         attributes: Mapping[str, Mapping[str, Spec]],
         known_keys: list[Key],
+        *,
+        is_exact_twin: bool = False,
     ) -> None:
-        """`known_keys` are this block's. A run's candidates share the list, which gains the keys that they ask for."""
+        """`known_keys` are this block's. A run's candidates share the list, which gains the keys that they ask for.
+
+        An exact twin is for one size, beside a candidate of the same backend that is for all.
+        """
+        self.is_exact_twin, self.name = is_exact_twin, config.name + " at exact sizes" * is_exact_twin
         self.config, self._call, self._attributes = config, call, attributes
         self._records, self._known_keys = records, known_keys
         self._shapes = [shape for shape, _ in call["inputs"]]
@@ -68,6 +77,10 @@ class Candidate:
             if config.shapes != "static" and key != self._static_key and keys.admits(keys.pattern_of(key), self._shapes)
         ]
         self._seen: set[str] = set()
+
+    def count_run(self) -> int:
+        self._records.runs_at_size[self._static_key.digest] += 1
+        return self._records.runs_at_size[self._static_key.digest]
 
     def find(self, options: Options) -> Found:
         found = Found()
@@ -146,6 +159,8 @@ class Candidate:
             "cut": None,
             "precision": self.config.key_parts["precision"],
         }
+        if key != self._static_key and self.config.shapes == "dynamic":
+            task["any_batch"] = True
         card = self.config.card if recipe.builds_without_card else None
         if card and (self.config.target or not self._remembered(key, WITHOUT_CARD)):
             task["card"], task["request"] = card, {**self._call, "device": str(card_device(self.config.device))}

@@ -64,10 +64,11 @@ def is_sibling(key: Key, parts: dict[str, str]) -> bool:
 
 
 def admits(pattern: Pattern, shapes: list[list[int]]) -> bool:
+    """Only an artifact's size guards tell whether it takes a batch of one."""
     return all(
-        size > 1 if fixed is None else size == fixed
+        (size > 1 or at == 0) if fixed is None else size == fixed
         for wanted, shape in zip(pattern, shapes, strict=True)
-        for fixed, size in zip(wanted, shape, strict=True)
+        for at, (fixed, size) in enumerate(zip(wanted, shape, strict=True))
     )
 
 
@@ -95,9 +96,12 @@ def choose_pattern(mode: str, request: Request, earlier: Sequence[Pattern]) -> P
     if any(varying[index] for index in rulers):
         for index in rulers:
             varying[index].add(0)
-    # Compilers specialise a size of 1 whatever they are told.
+    # A size of 1 is most often a broadcast. Only the batch stays open then, and only when all sizes are asked for.
     return [
-        [None if at in dimensions and size > 1 else size for at, size in enumerate(shape)]
+        [
+            None if at in dimensions and (size > 1 or (at == 0 and mode == "dynamic" and len(shape) > 1)) else size
+            for at, size in enumerate(shape)
+        ]
         for (shape, _), dimensions in zip(request["inputs"], varying, strict=True)
     ]
 

@@ -1,6 +1,8 @@
 """Plans the calls of one run: it describes each new kind of call, and finds the backends that could serve it."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -13,7 +15,7 @@ from ..blocks.block import Block, Packs
 from ..blocks.call import Call
 from ..blocks.regions import is_lone_product
 from ..builds.queue import BuildQueue
-from ..options import NodeOptions
+from ..options import AUTO, NodeOptions
 from ..settings import Settings
 from . import keys
 from .backend_config import BackendConfig, backend_configs
@@ -22,7 +24,10 @@ from .candidate import Candidate, Records
 
 
 class Planner:
-    def __init__(self, node: NodeOptions, settings: Settings, records: Records, queue: BuildQueue) -> None:
+    def __init__(
+        self, node: NodeOptions, settings: Settings, records: Records, queue: BuildQueue, address: str | None = None
+    ) -> None:
+        self.address = address
         self._node, self._settings, self._records, self._queue = node, settings, records, queue
         self._configs: dict[torch.device, list[BackendConfig]] = {}
         self._known_keys: defaultdict[str | None, list[Key]] = defaultdict(list)
@@ -68,8 +73,21 @@ class Planner:
             configs = able
         configuration = keys.configuration(request)
         known_keys = self._known_keys[configuration]
-        candidates = [Candidate(self._records, config, request, block.attributes, known_keys) for config in configs]
+        candidates = self._candidates(configs, request, block, known_keys)
+        runs = candidates[0].count_run() if candidates else 0
         title = f"{cls.__name__} {call.form.sizes}"
-        site = CallSite(title, call.options, call.input_names(cls), position, self._builds[configuration])
+        site = CallSite(
+            title, call.options, call.input_names(cls), position, self._builds[configuration], self.address, runs
+        )
         misses = self._records.library.misses if self._settings.mode == "cache-only" else None
         return CallPlanner(self._node, self._queue, everyone, candidates, site, misses)
+
+    def _candidates(
+        self, configs: list[BackendConfig], request: Request, block: Block, known_keys: list[Key]
+    ) -> list[Candidate]:
+        """Under `auto`, which can time them, code for all sizes comes first and code for these sizes is its rival."""
+        make = partial(Candidate, self._records, call=request, attributes=block.attributes, known_keys=known_keys)
+        if self._node.backend != AUTO or not configs or configs[0].shapes != AUTO:
+            return list(map(make, configs))
+        first, *others = (make(replace(config, shapes="dynamic")) for config in configs)
+        return [first, make(replace(configs[0], shapes="static"), is_exact_twin=True), *others]

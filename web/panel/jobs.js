@@ -53,7 +53,7 @@ export function createJobs() {
     section.summarise(
       total || jobs.length
         ? `${compiles} built, ${cache_hits} from the cache. ${calls.compiled} of ${counted(total, "call")} ran compiled.`
-        : "Nothing yet. Put Kiln Compile Model on the MODEL wire and run the workflow.",
+        : "Nothing yet. Turn on the switch above, or put Kiln Compile Model on the MODEL wire, and run the workflow.",
     );
   }
 

@@ -5,6 +5,7 @@ import { createCache } from "./cache.js";
 import { createDoctor } from "./doctor.js";
 import { createFailures } from "./failures.js";
 import { createJobs } from "./jobs.js";
+import { createModels } from "./models.js";
 import { get } from "./server.js";
 
 const REFRESH_MS = 1000;
@@ -15,7 +16,7 @@ function notices({ settings, problems }) {
 }
 
 export function createPanel() {
-  const sections = [createJobs(), createFailures(), createCache(), createDoctor()];
+  const sections = [createModels(), createJobs(), createFailures(), createCache(), createDoctor()];
   const notice = element("p", { className: "kiln-notice", role: "alert" });
   const body = element("div", { className: "kiln-body" }, notice, ...sections.map((section) => section.root));
   const root = element("div", { className: "kiln-panel" }, element("h2", {}, "Kiln"), body);
@@ -33,10 +34,11 @@ export function createPanel() {
 
   async function poll() {
     isPolling = true;
-    while (root.parentNode) {
+    // Some front ends drop the sidebar's container without a word.
+    do {
       if (!document.hidden) await refresh();
       await new Promise((resolve) => setTimeout(resolve, REFRESH_MS));
-    }
+    } while (root.isConnected);
     isPolling = false;
   }
 

@@ -19,9 +19,9 @@ export function createSection(title) {
   }
 
   /** `work` may return a sentence for the user. */
-  function action(label, work) {
+  function attempt(work) {
     let isWorking = false;
-    return button(label, async () => {
+    return async () => {
       if (isWorking) return;
       isWorking = true;
       try {
@@ -31,14 +31,15 @@ export function createSection(title) {
       } finally {
         isWorking = false;
       }
-    });
+    };
   }
 
   return {
     root: element("section", { ariaLabel: title }, heading, summary, outcome, list),
     heading,
     list,
-    action,
+    attempt,
+    action: (label, work) => button(label, attempt(work)),
     summarise: (sentence) => setText(summary, sentence),
   };
 }

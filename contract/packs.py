@@ -1,0 +1,78 @@
+"""Names the modules of other node packs alike in the server and the worker, and tells which pack wrote some code.
+
+ComfyUI imports a pack under a name made from its path. Between the two sides it is `kiln_packs.FOLDER`.
+"""
+
+import functools
+import inspect
+import os
+import sys
+import types
+from pathlib import Path
+from typing import Any
+
+PREFIX = "kiln_packs"
+_DOT = "_x_"
+
+FOLDERS: list[str] = []
+"""Those that hold packs. Each side fills it at its start."""
+
+
+def _root_name(folder: str, pack: str) -> str:
+    return os.path.join(folder, pack).replace(".", _DOT)
+
+
+def is_pack_module(name: str) -> bool:
+    return name.startswith(f"{PREFIX}.")
+
+
+def pack_named_in(shared: str) -> str:
+    return shared.split(".")[1].replace(_DOT, ".")
+
+
+def shared_name(module: str) -> str:
+    """A pack's `__init__` has none, as that is its start-up code, which the worker does not run."""
+    root, _, rest = module.partition(".")
+    if rest and any(root == _root_name(folder, os.path.basename(root)) for folder in FOLDERS):
+        return f"{PREFIX}.{os.path.basename(root)}.{rest}"
+    return module
+
+
+def local_name(module: str) -> str:
+    """The name in `sys.modules`."""
+    if not is_pack_module(module) or PREFIX in sys.modules:
+        return module
+    _, pack, *rest = module.split(".")
+    roots = (root for folder in FOLDERS if (root := _root_name(folder, pack)) in sys.modules)
+    return ".".join([next(roots, f"{PREFIX}.{pack}"), *rest])
+
+
+def offer_packs() -> None:
+    """In the worker: each installed pack becomes an empty package, through which its modules can be imported."""
+    sys.modules[PREFIX] = _package(PREFIX, [])
+    for start in (start for folder in reversed(FOLDERS) for start in Path(folder).glob("*/__init__.py")):
+        name = f"{PREFIX}.{start.parent.name.replace('.', _DOT)}"
+        sys.modules[name] = _package(name, [str(start.parent)])
+
+
+def _package(name: str, path: list[str]) -> types.ModuleType:
+    package = types.ModuleType(name)
+    package.__path__ = path
+    return package
+
+
+def pack_of(thing: Any) -> str | None:
+    """The name of the pack that defines this function, class or object."""
+    while isinstance(thing, functools.partial) or inspect.ismethod(thing):
+        thing = thing.func if isinstance(thing, functools.partial) else thing.__func__
+    if not inspect.isfunction(thing):
+        cls = thing if inspect.isclass(thing) else type(thing)
+        thing = next(filter(inspect.isfunction, vars(cls).values()), None)
+    file = thing.__code__.co_filename if thing else ""
+    inside = (file.removeprefix(folder + os.sep) for folder in FOLDERS if file.startswith(folder + os.sep))
+    return next((Path(path).parts[0].removesuffix(".py") for path in inside), None)
+
+
+def blame(thing: Any) -> str:
+    """To follow a reason."""
+    return f" ({pack})" if (pack := pack_of(thing)) else ""

@@ -1,0 +1,141 @@
+"""What each model's node and card say: the result of its last run, and how its builds stand."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..failure import Failure
+from .progress import time_left
+from .request import BuildRequest, Priority, State
+
+_KEPT_CARDS = 64
+
+log = logging.getLogger("kiln")
+
+
+@dataclass
+class _Card:
+    title: str = ""
+    result: str = ""
+    builds: list[BuildRequest] = field(default_factory=list)
+    """Since its queue was last empty at the start of a run."""
+    others: set[BuildRequest] = field(default_factory=set)
+    """The open trials and timings, and the builds that it does not need."""
+    detail: str = ""
+    failure: Failure | None = None
+    is_stopped: bool = False
+    """The user has cancelled all its builds, and this run asks for no more."""
+    shown: str = ""
+
+    def open_requests(self) -> list[BuildRequest]:
+        return [each for each in (*self.builds, *self.others) if not each.has_ended]
+
+    def text(self) -> str:
+        is_open = [each for each in self.open_requests() if each.priority is not Priority.SPARE]
+        failure = self.failure.explain() if self.failure and self.failure.cause not in self.result else ""
+        lines = [self._progress(), self.detail, self.result] if is_open else [self.result, self._ending()]
+        return "\n".join(filter(None, [*lines, failure and f"A build failed: {failure}"]))
+
+    def _progress(self) -> str:
+        ended, total = [each for each in self.builds if each.has_ended], len(self.builds)
+        if len(ended) == total:
+            return "Checking what was built"
+        if any(each.is_waited for each in self.builds):
+            # A sampler that waits meets its blocks one by one, so their number is not known.
+            return f"Compiling, {len(ended)} done so far"
+        seconds = [each.spent_s for each in ended if each.state is State.DONE and each.spent_s]
+        left = f", {time_left(sum(seconds) / len(seconds) * (total - len(ended)))} left" if seconds else ""
+        return f"Compiling, {len(ended) + 1} of {total}{left}"
+
+    def _ending(self) -> str:
+        built, cancelled = (
+            [each for each in self.builds if each.state is state] for state in (State.DONE, State.CANCELLED)
+        )
+        if cancelled:
+            return f"Built {len(built)} of {len(self.builds)}; {len(cancelled)} cancelled. The next run asks for them again."
+        if any(not each.is_waited for each in built):
+            return f"Built {len(built)} of {len(self.builds)}. The next run uses them."
+        return ""
+
+
+class Board:
+    """A card's address is that of its node. Any thread may call."""
+
+    def __init__(self, show: Callable[[str | None, str], None]) -> None:
+        self._show = show
+        self._cards: dict[str | None, _Card] = {}
+        self._lock = threading.RLock()
+
+    def begin_run(self, address: str | None, title: str) -> None:
+        with self._lock:
+            card = self._cards[address] = self._cards.pop(address, None) or _Card()
+            card.title, card.is_stopped = title, False
+            if all(each.has_ended for each in card.builds):
+                card.builds, card.failure = [], None
+            if len(self._cards) > _KEPT_CARDS and not next(iter(self._cards.values())).open_requests():
+                del self._cards[next(iter(self._cards))]
+
+    def end_run(self, address: str | None, result: str) -> None:
+        with self._lock:
+            self._card(address).result = result
+            self._refresh(address)
+
+    def add(self, request: BuildRequest, address: str | None) -> None:
+        """Several models may need one build."""
+        with self._lock:
+            card = self._card(address)
+            if request.to_run or request.priority is Priority.SPARE:
+                card.others.add(request)
+            elif request not in card.builds:
+                card.builds.append(request)
+            self._refresh(address)
+
+    def note(self, request: BuildRequest, detail: str = "") -> None:
+        """Call it whenever a request has moved on."""
+        with self._lock:
+            for address, card in self._cards.items():
+                if request in card.others or request in card.builds:
+                    if request.has_ended:
+                        card.others.discard(request)
+                    if request.priority is not Priority.SPARE:
+                        is_behind = request.state is not State.RUNNING and any(
+                            each.state is State.RUNNING for each in card.open_requests()
+                        )
+                        card.detail = card.detail if is_behind else detail
+                        card.failure = request.failure if request.has_ended and request.failure else card.failure
+                    self._refresh(address)
+
+    def stop(self, address: str) -> list[BuildRequest] | None:
+        """The requests to cancel, or None if there is no such card."""
+        with self._lock:
+            if (card := self._cards.get(address)) is None:
+                return None
+            card.is_stopped = True
+            return card.open_requests()
+
+    def is_stopped(self, address: str | None) -> bool:
+        return address in self._cards and self._cards[address].is_stopped
+
+    def cards(self) -> list[dict[str, Any]]:
+        """The latest first."""
+        with self._lock:
+            return [
+                {"id": address, "title": card.title, "text": card.text(), "open_jobs": len(card.open_requests())}
+                for address, card in reversed(self._cards.items())
+                if address is not None
+            ]
+
+    def _card(self, address: str | None) -> _Card:
+        return self._cards.setdefault(address, _Card())
+
+    def _refresh(self, address: str | None) -> None:
+        """A text that cannot be sent must not leave a request between two states."""
+        card = self._cards[address]
+        if (text := card.text()) != card.shown:
+            card.shown = text
+            try:
+                self._show(address, text)
+            except Exception:
+                log.exception("Kiln: a node's status could not be shown.")

@@ -1,0 +1,52 @@
+// The switch for all workflows, one card for each model, and the last run's report.
+
+import { card, element, keyedList, row, setText, text } from "../dom.js";
+import { counted } from "./format.js";
+import { createSection } from "./section.js";
+import { get, post } from "./server.js";
+
+const IDLE_SHOWN = 4;
+
+export function createModels() {
+  const section = createSection("Models");
+  const toggle = element("input", { type: "checkbox", role: "switch" });
+  let switches = 0;
+  toggle.onchange = section.attempt(async () => {
+    switches++;
+    await post(`apply/${toggle.checked ? "everywhere" : "nodes"}`).finally(() => switches++);
+  });
+  section.heading.after(element("label", { className: "kiln-switch" }, toggle, "Use Kiln in every workflow"));
+  const report = element("pre");
+  const reportBox = element("details", {}, element("summary", {}, "Last run's report"), report);
+  section.root.append(reportBox);
+
+  function modelCard({ id, title, open_jobs }) {
+    async function cancelAll() {
+      const { cancelled } = await post(`models/cancel?id=${encodeURIComponent(id)}`);
+      return `Cancelled ${counted(cancelled, "job")}.`;
+    }
+    const heading = row(text("kiln-name", title), open_jobs > 0 && section.action("Cancel all", cancelAll));
+    return card(heading, element("p", { className: "kiln-lines" }));
+  }
+
+  const show = keyedList(
+    section.list,
+    (model) => `${model.id} ${model.open_jobs > 0}`,
+    modelCard,
+    (shown, model) => setText(shown.querySelector(".kiln-lines"), model.text || "Running"),
+  );
+
+  async function refresh({ settings }) {
+    const seen = switches;
+    const { models, report: lastReport, apply, is_locked } = await get("models");
+    // An answer from before the switch moved must not move it back. The count is odd while a choice is on its way.
+    if (seen === switches && seen % 2 === 0) toggle.checked = apply === "everywhere";
+    toggle.disabled = is_locked;
+    section.summarise(is_locked ? `The setting apply is fixed by ${settings.apply.origin}.` : "");
+    show(models.filter((model, index) => model.open_jobs || index < IDLE_SHOWN));
+    setText(report, lastReport);
+    reportBox.hidden = !lastReport;
+  }
+
+  return { root: section.root, refresh };
+}
