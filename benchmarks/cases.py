@@ -87,7 +87,9 @@ class Case:
 
 
 CASES = {
-    "sd15-fp32": Case("sd15-full", "sd15", "fp32", (*_PEERS, "dynamic"), times_starts=True, has_convolutions=True),
+    "sd15-fp32": Case(
+        "sd15-full", "sd15", "fp32", (*_PEERS, "dynamic", "auto"), times_starts=True, has_convolutions=True
+    ),
     "sd15-bf16": Case("sd15-full", "sd15", "bf16", (*_PEERS, "dynamic"), times_starts=True, has_convolutions=True),
     "flux-fp32": Case("flux-slice", "flux", "fp32", (*_PEERS, "auto")),
     "flux-bf16": Case("flux-slice", "flux", "bf16", (*_PEERS, "dynamic", "int8")),

@@ -142,7 +142,7 @@ class _Side:
             if status["compiles"] != self._built["compiles"]:
                 raise RenderError("Kiln compiled during the timed renders, so their times include builds.")
             self.figures.compiled_share = compiled_share(status, self._built)
-        if self._case.times_starts and self.figures.name in (EAGER, KILN, "core"):
+        if self._case.times_starts and self.figures.name in (EAGER, KILN, "core", "auto"):
             self.server.stop()
             self.server = self._start()
             self.first_picture("restart")

@@ -54,7 +54,7 @@ class _Card:
             [each for each in self.builds if each.state is state] for state in (State.DONE, State.CANCELLED)
         )
         if cancelled:
-            return f"Built {len(built)} of {len(self.builds)}; {len(cancelled)} cancelled. The next run asks for them again."
+            return f"Built {len(built)} of {len(self.builds)}; {len(cancelled)} cancelled. The next run asks again."
         if any(not each.is_waited for each in built):
             return f"Built {len(built)} of {len(self.builds)}. The next run uses them."
         return ""

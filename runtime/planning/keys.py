@@ -96,10 +96,11 @@ def choose_pattern(mode: str, request: Request, earlier: Sequence[Pattern]) -> P
     if any(varying[index] for index in rulers):
         for index in rulers:
             varying[index].add(0)
-    # A size of 1 is most often a broadcast. Only the batch stays open then, and only when all sizes are asked for.
+    # A size of 1 is most often a broadcast. It stays open only as the batch of every input, under `dynamic`.
+    is_lone = mode == "dynamic" and all(shape[0] == 1 for shape, _ in request["inputs"] if len(shape) > 1)
     return [
         [
-            None if at in dimensions and (size > 1 or (at == 0 and mode == "dynamic" and len(shape) > 1)) else size
+            None if at in dimensions and (size > 1 or (is_lone and at == 0 and len(shape) > 1)) else size
             for at, size in enumerate(shape)
         ]
         for (shape, _), dimensions in zip(request["inputs"], varying, strict=True)

@@ -22,6 +22,8 @@ _PACKAGES_FOR_PATCHING = ("patchelf", "libstdc++6", "libgcc-s1")
 class Wine:
     loader: str
     server: str
+    zlib: Path | None = None
+    """Debian's user32 needs it, and Python looks for a module's libraries only in the system's folder."""
 
     @contextmanager
     def running(self, prefix: Path, environment: Mapping[str, str]) -> Iterator[None]:
@@ -32,6 +34,8 @@ class Wine:
         try:
             # Wine's services start here. Started by a test, they would hold its pipes open.
             subprocess.run([self.loader, "wineboot"], env=environment, stdin=subprocess.DEVNULL, check=True)
+            if self.zlib is not None:
+                shutil.copy(self.zlib, prefix / "drive_c" / "windows" / "system32")
             yield
         finally:
             subprocess.run([self.server, "--kill"], env=environment)
@@ -62,7 +66,8 @@ def find_wine(folder: Path) -> Wine:
         if version and int(version[1]) >= _OLDEST:
             return Wine(loader, server)
     programs = folder / "usr" / "lib" / "wine"
-    wine = Wine(str(programs / "wine64"), str(programs / "wineserver64"))
+    zlib = folder / "usr" / "x86_64-w64-mingw32" / "lib" / "zlib1.dll"
+    wine = Wine(str(programs / "wine64"), str(programs / "wineserver64"), zlib)
     # The programs hold the folder's path, so a checkout that has moved starts again.
     record = folder / "unpacked in"
     if not (record.is_file() and record.read_bytes() == bytes(folder)):
@@ -118,4 +123,4 @@ def _relocate(wine: Wine, folder: Path) -> None:
         subprocess.run([*patchelf, "--force-rpath", "--set-rpath", str(libraries), program], check=True)
     # Debian's server looks for its tables one level too deep, and otherwise in the system's folder.
     (folder / "usr" / "share" / "wine" / "wine").symlink_to(".")
-    shutil.copy(folder / "usr" / "x86_64-w64-mingw32" / "lib" / "zlib1.dll", libraries / "wine" / "x86_64-windows")
+    shutil.copy(str(wine.zlib), libraries / "wine" / "x86_64-windows")

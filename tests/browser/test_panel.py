@@ -26,7 +26,7 @@ def test_a_build_shows_its_progress_and_can_be_cancelled(editor, faults):
     editor.run()
     running = jobs.locator("[data-state=running]")
     expect(running).to_contain_text(re.compile(r"inductor.*compile.* · .*\d s · [\d.]+\s[MG]B"))
-    expect(editor.node_text("state")).to_contain_text(re.compile(r"\d+ of \d+.* with inductor"))
+    expect(editor.node_text("state")).to_contain_text(re.compile(r"Compiling, 0 done so far\s.* with inductor"))
     pids = wait_for(faults.spinning)
 
     editor.press(editor.section("Doctor"), "Check")

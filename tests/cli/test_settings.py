@@ -7,6 +7,7 @@ from comfyui_kiln.runtime.settings import Settings, load_settings
 
 EVERY_SETTING = {
     "mode": "cache-only",
+    "apply": "everywhere",
     "cache_dir": str(Path("/données/キャッシュ").absolute()),
     "cache_gb": 2.5,
     "temp_dir": str(Path("/scratch").absolute()),

@@ -10,7 +10,7 @@ FLAGS = ["--force-fp32", "--fp32-vae"]
 
 @pytest.fixture(scope="package")
 def server(tmp_path_factory):
-    packs = sorted(Path(__file__).with_name("packs").glob("*.py"))
+    packs = [path for path in sorted(Path(__file__).with_name("packs").iterdir()) if path.suffix in (".py", ".pack")]
     with ComfyServer(tmp_path_factory.mktemp("server"), flags=FLAGS, extra_packs=packs) as started:
         started.post("/harness/keep_worker")
         yield started

@@ -55,16 +55,18 @@ def test_what_changes_the_key_and_what_does_not(changes, parts):
         ("auto", (77, 768), [], [None, 768]),
         ("static", (77, 768), [], [77, 768]),
         ("static", (2, 154, 768), [[2, 77, 768]], [2, 154, 768]),
-        ("dynamic", (1, 154, 768), [], [1, None, None]),
+        ("dynamic", (1, 154, 768), [], [None, None, None]),
+        ("dynamic", (2, 1, 768), [], [None, 1, None]),
     ],
 )
 def test_which_sizes_may_vary(mode, shape, earlier, expected):
     assert keys.choose_pattern(mode, request(shape), [[pattern] for pattern in earlier]) == [expected]
 
 
-def test_a_varying_size_is_never_one():
+def test_of_the_sizes_that_vary_only_the_batch_may_be_one():
     assert keys.admits([[None, 8]], [[3, 8]])
-    assert not keys.admits([[None, 8]], [[1, 8]])
+    assert keys.admits([[None, 8]], [[1, 8]])
+    assert not keys.admits([[2, None]], [[2, 1]])
     assert not keys.admits([[None, 8]], [[3, 9]])
 
 

@@ -22,6 +22,8 @@ from comfyui_kiln.runtime.builds.jobs import JobList
 from comfyui_kiln.runtime.builds.queue import BuildQueue
 from comfyui_kiln.runtime.builds.retry import Retry
 from comfyui_kiln.runtime.builds.worker_process import Answer
+from comfyui_kiln.runtime.dispatch.rivals import try_rivals
+from comfyui_kiln.runtime.dispatch.tally import Tally
 from comfyui_kiln.runtime.options import NodeOptions
 from comfyui_kiln.runtime.planning.candidate import Records
 from comfyui_kiln.runtime.planning.plan import Compiled, Descend, Eager, Wait
@@ -120,9 +122,41 @@ def test_auto_waits_for_one_build_and_its_timing_and_later_takes_the_fastest(ben
     bench.speedups["iree"] = 3.0
     assert bench.plan(backend="auto", **WAIT).artifact.backend == "inductor"
     assert bench.tasks == [("inductor", "build"), ("inductor", "timing")]
+    assert not bench.plan(backend="auto").rivals["iree"]()
     bench.work()
     assert bench.plan(backend="auto").artifact.backend == "iree"
     assert len(bench.tasks) == 4
+
+
+@pytest.mark.parametrize(("speedup", "tried"), [(1.5, {"GELU"}), (3.0, {"GELU", "SiLU"})])
+def test_a_second_backend_is_tried_on_the_heaviest_block_and_goes_on_only_if_it_wins(bench, speedup, tried):
+    bench.speedups["iree"] = speedup
+    for _ in range(3):
+        plans = {cls: bench.plan(cls, backend="auto", **WAIT) for cls in (nn.SiLU, nn.GELU)}
+        try_rivals(
+            [Tally("", "", plan, flops=9 if cls is nn.GELU else 1, compiled_calls=1) for cls, plan in plans.items()]
+        )
+        bench.work()
+    assert {job.region for job in bench.jobs.all() if job.backend == "iree"} == tried
+
+
+def test_auto_builds_for_all_sizes_first_and_for_one_size_once_that_keeps_coming(bench):
+    def run(size):
+        plan = bench.plan(nn.SiLU, size, backend="auto", **WAIT)
+        plan.rivals["inductor at exact sizes"]()
+        bench.work()
+        return plan.artifact.entry.key.parts["sizes"]
+
+    assert {run(size) for size in (4, 5, 6, 4)} == {"[[null,null,null]]"}
+    assert bench.tasks.count(("inductor", "build")) == 1
+    bench.speedups["inductor"] = 3.0
+    assert [run(4), run(4), run(5)] == ["[[null,null,null]]", "[[1,4,8]]", "[[null,null,null]]"]
+
+
+def test_the_build_whose_calls_do_the_most_work_goes_first(bench):
+    light, heavy = (bench.plan(cls).awaited for cls in (nn.SiLU, nn.GELU))
+    light.work, heavy.work = 1, 9
+    assert bench.queue.start_next() is heavy
 
 
 def test_auto_keeps_eager_when_it_is_faster(bench):

@@ -4,7 +4,7 @@ import pytest
 
 from harness import MAIN, PLAIN, add_node, relative_error
 from harness.graphs import sampler_id
-from support.twins import TOLERANCE, node_texts, render_twins, twin_workflow, wait_for
+from support.twins import TOLERANCE, render_twins, twin_workflow, wait_for
 
 CHANGED = 10 * TOLERANCE
 
@@ -60,7 +60,7 @@ def test_a_pack_that_converts_a_compiled_controlnet_gets_what_it_expects(server,
 
 def test_a_controlnets_run_ends_with_a_cancelled_prompt(server):
     def summaries():
-        return sum("ControlNet: " in text for text in node_texts(server))
+        return server.get("/kiln/models")["report"]
 
     graph = twin_workflow(controlnet=1.0, steps=10000, plain_branch=False, report=False)
     graph[sampler_id(MAIN)]["inputs"]["model"] = ["loader", 0]
@@ -69,7 +69,7 @@ def test_a_controlnets_run_ends_with_a_cancelled_prompt(server):
     wait_for(lambda: server.status()["calls"]["compiled"] > calls)
     server.interrupt()
     assert server.wait(prompt).error == "interrupted"
-    wait_for(lambda: summaries() == before + 1, timeout=30)
+    wait_for(lambda: summaries() != before and "ControlNet: " in summaries(), timeout=30)
 
 
 def test_a_compiled_controlnet(server, kiln):

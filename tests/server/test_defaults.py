@@ -1,41 +1,115 @@
 """What users get without touching a widget: `auto`, in the background, on a queue that keeps running."""
 
+import time
 from collections import Counter
+
+import numpy as np
+import pytest
 
 from comfyui_kiln.runtime.artifacts.cache import Cache
 from comfyui_kiln.runtime.artifacts.history import History
-from comfyui_kiln.runtime.settings import Settings
+from comfyui_kiln.runtime.settings import Settings, load_settings
+from comfyui_kiln.runtime.switch import ApplySwitch
+from harness import compiled_share, relative_error, workflow
+from harness.graphs import vae_workflow
 from support.injection import copy_cache, entries
 from support.servers import patch, start_server
-from support.twins import TOLERANCE, open_jobs, render_twins, twin_workflow, wait_for
+from support.twins import TOLERANCE, open_jobs, render_twins, settle, wait_for
 
 DEFAULTS = {"backend": "auto", "mode": "background"}
-# A recipe that IREE does not have, so that it builds nothing. test_backends.py has the choice between backends.
-ONLY_INDUCTOR = {"KILN_RECIPE": '{"iree": "none"}'}
+SMALL = {"model": "wan", "size": 64}
 
 
-def test_a_queue_that_is_never_idle_ends_up_compiled_with_no_work_done_twice(cold, tmp_path):
-    cache = copy_cache(cold[0], tmp_path / "cache", without=["SpatialTransformer"])
-    settings = {"kiln": DEFAULTS, "steps": 6, "after": [patch("dear_first_steps", 0.5)]}
-    with start_server(tmp_path, cache, env={**ONLY_INDUCTOR, "KILN_TURN_AFTER_S": "1"}) as server:
-        graph = twin_workflow(plain_branch=False, **settings)
+def call_everything_faster(cache, folder):
+    """Which is faster is the machine's business, so the timings are set here."""
+    history = History(Cache(Settings(), cache, folder))
+    for entry in entries(cache):
+        history.note_speedup(entry, 2.0 if entry.key.parts["backend"] == "inductor" else 1.0)
+
+
+@pytest.fixture(scope="module")
+def warmed(tmp_path_factory):
+    """A server with no Kiln node but the switch, the jobs of a queue that was never idle, and eager's picture."""
+    folder = tmp_path_factory.mktemp("defaults")
+    # A flag that it does not know makes IREE give up at once. test_backends.py has the choice between backends.
+    env = {"KILN_TURN_AFTER_S": "1", "KILN_RECIPE": '{"iree": "kernels"}', "KILN_FLAGS": '{"iree": ["--no-such"]}'}
+    with start_server(folder, folder / "cache", env=env) as server:
+        graph = workflow(**SMALL, steps=3)
+        eager = server.render(graph).latent
+        assert server.status()["calls"] == {"compiled": 0, "eager": 0}
+        server.post("/kiln/apply/everywhere")
         prompts = [server.queue(graph)]
-        while not server.status()["jobs"] or open_jobs(server):
+        while not (jobs := server.status()["jobs"]) or any(map(is_needed_and_open, jobs)):
             prompts.append(server.queue(graph))
             server.wait(prompts[-2]).checked()
+            time.sleep(0.2)
         server.wait(prompts[-1]).checked()
-        jobs = server.status()["jobs"]
-        assert {job["state"] for job in jobs} == {"done"}
-        assert Counter(job["recipe"] for job in jobs) == {"wrapper": 1, "timing": len(entries(cache))}
+        for job in open_jobs(server):
+            server.post(f"/kiln/jobs/{job['id']}/cancel")
+        settle(server)
+        call_everything_faster(folder / "cache", folder)
+        yield server, jobs, eager
 
-        # Which is faster is the machine's business, so the timings are set here.
-        history = History(Cache(Settings(), cache, tmp_path))
-        for entry in entries(cache):
-            history.note_speedup(entry, 2.0)
-        twins = render_twins(server, **settings)
-    assert twins.error < TOLERANCE
-    assert twins.share > 0.6, twins.report
-    assert "real steps were slower" not in twins.report
+
+def is_needed_and_open(job):
+    return job["backend"] == "inductor" and job["state"] in ("queued", "running")
+
+
+def compiled_share_of(server, graph):
+    before = server.status()
+    result = server.render(graph).checked()
+    return result, compiled_share(server.status(), before)
+
+
+def test_a_queue_that_is_never_idle_ends_up_compiled_with_no_work_done_twice(warmed):
+    jobs = [job for job in warmed[1] if job["backend"] == "inductor"]
+    assert {job["state"] for job in jobs} == {"done"}
+    recipes = Counter(job["recipe"] for job in jobs)
+    assert recipes["wrapper"] == recipes["timing"] > 0
+    assert {job["region"] for job in warmed[1] if job["backend"] == "iree"} <= {"WanAttentionBlock"}
+
+
+@pytest.mark.parametrize(
+    "change", [{"size": (96, 80)}, {"tokens": 21}, {"batch": 2}, {"cfg": 1.0}, {"frames": 9}], ids=str
+)
+def test_after_one_warm_up_every_change_runs_compiled_and_a_node_can_opt_out(warmed, change):
+    server, settings = warmed[0], {**SMALL, "steps": 1, **change}
+    result, share = compiled_share_of(server, workflow(**settings))
+    assert share == 1, server.get("/kiln/models")["report"]
+    before = server.status()["calls"]
+    expected = server.render(workflow(**settings, kiln={"mode": "off"})).latent
+    assert server.status()["calls"] == before
+    assert 0 < relative_error(result.latent, expected) < TOLERANCE
+
+
+def test_dear_first_steps_do_not_make_it_give_up(warmed):
+    server = warmed[0]
+    graph = workflow(**SMALL, steps=6, kiln=DEFAULTS, after=[patch("dear_first_steps", 0.5)], report=True)
+    result, share = compiled_share_of(server, graph)
+    assert share > 0.6
+    assert "real steps were slower" not in result.history["outputs"]["report"]["text"][0]
+
+
+def test_the_switch_changes_no_prompt_reaches_the_vae_and_is_remembered(warmed):
+    server, _, eager = warmed
+    graph = vae_workflow("sd15", "VAEDecode")
+    history = server.render(graph).checked().history
+    assert {name: node["inputs"] for name, node in history["prompt"][2].items()} == {
+        name: node["inputs"] for name, node in graph.items()
+    }
+    card = server.get("/kiln/models")["models"][0]
+    assert card["title"].startswith("Autoencod") and card["open_jobs"] > 0
+    server.post(f"/kiln/models/cancel?id={card['id']}")
+
+    home = server.folder / "user" / "__kiln"
+    settings = load_settings(home, {})
+    assert not ApplySwitch(settings, home).is_locked and settings.applies_everywhere
+    settings = load_settings(home, {"KILN_APPLY": "Nodes"})
+    assert ApplySwitch(settings, home).is_locked and not settings.applies_everywhere
+
+    server.post("/kiln/apply/nodes")
+    result, share = compiled_share_of(server, workflow(**SMALL, steps=3))
+    assert share == 0 and np.array_equal(result.latent, eager)
 
 
 def test_a_cancelled_build_ends_at_once_and_the_next_run_asks_again(cold, tmp_path):
@@ -46,3 +120,22 @@ def test_a_cancelled_build_ends_at_once_and_the_next_run_asks_again(cold, tmp_pa
         server.post(f"/kiln/jobs/{last['id']}/cancel")
         assert [job["state"] for job in server.status()["jobs"] if job["id"] == last["id"]] == ["cancelled"]
         render_twins(server, steps=1).assert_right_and_compiled(0.99)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "changes"),
+    [
+        ("sd15-two-levels", [{"size": (136, 200)}, {"tokens": 154}, {"batch": 2}, {"cfg": 1.0}]),
+        ("flux", [{"size": (96, 208)}, {"tokens": 48}, {"batch": 2}, {"cfg": 3.0}]),
+    ],
+    ids=["sd15", "flux"],
+)
+def test_an_evenings_changes_need_no_build(tmp_path, model, changes):
+    with start_server(tmp_path, tmp_path / "cache") as server:
+        render_twins(server, model, kiln={"backend": "auto"}, steps=1)
+        for change in changes:
+            server.post("/kiln/models/cancel?id=/kiln")
+            call_everything_faster(tmp_path / "cache", tmp_path)
+            twins = render_twins(server, model, kiln=DEFAULTS, steps=1, **change).assert_right_and_compiled(0.999)
+            assert not [job for job in twins.jobs if job["backend"] == "inductor"]

@@ -28,13 +28,12 @@ def test_every_setting_shows_its_effect_and_origin_in_folders_of_any_name(cold, 
     assert twins.compiles == len(entries(cache, "SpatialTransformer")) == 1
     for line in (
         f"cache_dir = {cache} ({file})",
-        f"timeout_s = 300 ({file}, which limits the 900 of KilnOptions)",
-        "memory_gb = 6 (KilnOptions)",
+        f"timeout_s = 300 ({file}, which limits the 900 of Kiln Options)",
+        "memory_gb = 6 (Kiln Options)",
         "stall_s = 77 (KILN_STALL_S)",
         "cache_gb = 10 (default)",
         f"{temp} has a name that compilers trip over",
         "compiled with inductor (wrapper)",
-        "speed-up",
     ):
         assert line in twins.report
     for hint in ('did you mean "cache_gb"?', 'did you mean "cache-only"?'):

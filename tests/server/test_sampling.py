@@ -70,7 +70,7 @@ def test_the_first_picture_does_not_wait_in_background_mode(tmp_path):
         settle(server)
         render_twins(server, kiln={"mode": "background"}).assert_right_and_compiled()
         assert any(
-            re.search(r"Compiling \d+ of \d+: ResBlock.*\ncompile.*\d+ s.*GB", text) for text in node_texts(server)
+            re.search(r"Compiling, \d+ of \d+.*\nResBlock.*\ncompile.*\d+ s.*GB", text) for text in node_texts(server)
         )
 
 

@@ -20,5 +20,6 @@ def kiln_command(*arguments, env=None, python=(sys.executable,)):
         env={name: str(value) for name, value in variables.items()},
         capture_output=True,
         encoding="utf-8",
+        errors="replace",
         timeout=900,
     )

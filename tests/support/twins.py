@@ -85,6 +85,5 @@ def settle(server):
 
 
 def node_texts(server):
-    """What Kiln has shown on its nodes. Such a message is an event number, an id's length, the id and the text."""
-    messages = (event["data"] for event in server.events() if event["type"] == "binary")
-    return [data[8 + int.from_bytes(data[4:8], "big") :].decode() for data in messages if data[:4] == b"\0\0\0\3"]
+    """What Kiln has shown on its nodes."""
+    return [event["data"]["text"] for event in server.events() if event["type"] == "kiln.text"]
