@@ -18,7 +18,8 @@ class Portable:
         self._embedded = embedded = self.folder / "python_embeded"
         embedded.mkdir(parents=True)
         base = Path(sys.base_prefix)
-        for file in (base / "python.exe", *base.glob("*.dll")):
+        # conda keeps some of Python's libraries apart.
+        for file in (base / "python.exe", *base.glob("Library/bin/*.dll"), *base.glob("*.dll")):
             shutil.copy(file, embedded)
         packages = Path(sys.prefix, "Lib", "site-packages")
         search_path = "\n".join(map(str, (comfyui, ".", base / "Lib", base / "DLLs", packages, "import site")))
