@@ -3,7 +3,7 @@
 import enum
 import math
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -80,6 +80,10 @@ class BuildRequest:
     to_time: Entry | None = None
     is_served_by: Callable[[Entry], bool] = lambda _: False
     """Whether an entry that has appeared in the store meanwhile makes the build needless."""
+    other_keys: Sequence[Key] = ()
+    """Under which such an entry may appear too."""
+    is_guess: bool = False
+    """Whether it is for a call that has not been seen, and that the block may refuse."""
     why: str = ""
     """What changed since an earlier build of this region."""
     wants_timing: bool = False

@@ -94,13 +94,17 @@ class JobRunner:
 
     def _build(self, request: BuildRequest, attempt: Attempt, must_stop: Callable[[], bool]) -> JobResult:
         # Another server may have been quicker, or a request for a call that differs in what the block does not read.
-        if any(map(request.is_served_by, self._cache.lookup(attempt.key))):
+        entries = (entry for key in (attempt.key, *request.other_keys) for entry in self._cache.lookup(key))
+        if any(map(request.is_served_by, entries)):
             return JobResult(_Kind.DONE)
         share = attempt.recipe.share / sum(later.recipe.share for later in request.attempts)
         deadline_s = max(1.0, (request.circumstances.timeout_s - request.spent_s) * share)
         answer = self._in_worker(request, attempt.task, deadline_s, must_stop)
         if answer.kind == "cancelled":
             return JobResult(_Kind.INTERRUPTED)
+        if request.is_guess and (answer.kind == "compiler" or "declined" in answer.record):
+            # A real call must get a build of its own, so nothing is kept.
+            return JobResult(_Kind.DONE)
         if answer.kind is not None:
             return self._book_failure(request, attempt, answer, answer.kind)
         try:

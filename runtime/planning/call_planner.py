@@ -107,6 +107,7 @@ class CallPlanner:
         elif needed:
             if needed not in self._builds:
                 request = self._ask_for_build(needed, found[needed], is_spare=False)
+                self._ask_for_other_batch(needed)
                 if self._node.waits:
                     return Wait(request)
             return Eager(_reason_while_asked(self._builds[needed]), awaited=self._builds[needed])
@@ -150,6 +151,14 @@ class CallPlanner:
         priority = Priority.SPARE if is_spare else Priority.WAITED if self._node.waits else Priority.NEEDED
         self._builds[candidate] = self._submit(request, priority)
         return self._builds[candidate]
+
+    def _ask_for_other_batch(self, candidate: Candidate) -> None:
+        site = self._site
+        if self._node.backend == AUTO and (
+            request := candidate.request_for_other_batch(site.options, site.input_names)
+        ):
+            request.wants_timing = not candidate.config.target
+            self._submit(request, Priority.SPARE)
 
     def _submit(self, request: BuildRequest, priority: Priority) -> BuildRequest:
         request.address, request.priority = self._site.address, priority

@@ -78,6 +78,18 @@ class Candidate:
         ]
         self._seen: set[str] = set()
 
+    def request_for_other_batch(self, options: Options, names: list[str]) -> BuildRequest | None:
+        """To follow this call's own build. It ends at once if that one's artifact turns out to take the batch too."""
+        if self.config.shapes != "dynamic" or (call := keys.at_other_batch(self._call)) is None:
+            return None
+        other = Candidate(self._records, self.config, call, self._attributes, self._known_keys)
+        # A guess that cannot be built is not worth a second recipe, or a build for one size.
+        if other.obstacle() or other.find(options).artifact or other.attempts()[0] != other._ladder()[0]:
+            return None
+        request = other.build_request(options, names, "another batch or cfg may follow")
+        request.attempts, request.other_keys, request.is_guess = request.attempts[:1], [self._key], True
+        return request
+
     def count_run(self) -> int:
         self._records.runs_at_size[self._static_key.digest] += 1
         return self._records.runs_at_size[self._static_key.digest]
@@ -159,7 +171,7 @@ class Candidate:
             "cut": None,
             "precision": self.config.key_parts["precision"],
         }
-        if key != self._static_key and self.config.shapes == "dynamic":
+        if self.config.shapes == "dynamic" and [None] in (shape[:1] for shape in keys.pattern_of(key) if shape[1:]):
             task["any_batch"] = True
         card = self.config.card if recipe.builds_without_card else None
         if card and (self.config.target or not self._remembered(key, WITHOUT_CARD)):

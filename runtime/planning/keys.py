@@ -96,15 +96,24 @@ def choose_pattern(mode: str, request: Request, earlier: Sequence[Pattern]) -> P
     if any(varying[index] for index in rulers):
         for index in rulers:
             varying[index].add(0)
-    # A size of 1 is most often a broadcast. It stays open only as the batch of every input, under `dynamic`.
-    is_lone = mode == "dynamic" and all(shape[0] == 1 for shape, _ in request["inputs"] if len(shape) > 1)
+    # Compilers specialise a size of 1 whatever they are told.
     return [
-        [
-            None if at in dimensions and (size > 1 or (is_lone and at == 0 and len(shape) > 1)) else size
-            for at, size in enumerate(shape)
-        ]
+        [None if at in dimensions and size > 1 else size for at, size in enumerate(shape)]
         for (shape, _), dimensions in zip(request["inputs"], varying, strict=True)
     ]
+
+
+def at_other_batch(request: Request) -> Request | None:
+    """The same call with a batch of one, as at cfg 1, or of two if it has one. None if it has no batch."""
+    shapes = [shape for shape, _ in request["inputs"] if len(shape) > 1]
+    if not any(len(shape) > 2 for shape in shapes):
+        return None
+    batch, other = shapes[0][0], 2 if shapes[0][0] == 1 else 1
+    inputs = [
+        ([other, *shape[1:]] if len(shape) > 1 and shape[0] == batch else shape, dtype)
+        for shape, dtype in request["inputs"]
+    ]
+    return {**request, "inputs": inputs}
 
 
 def explain_rebuild(key: Key, request: Request, names: list[str], others: Iterable[Key]) -> str:

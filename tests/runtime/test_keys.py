@@ -55,7 +55,7 @@ def test_what_changes_the_key_and_what_does_not(changes, parts):
         ("auto", (77, 768), [], [None, 768]),
         ("static", (77, 768), [], [77, 768]),
         ("static", (2, 154, 768), [[2, 77, 768]], [2, 154, 768]),
-        ("dynamic", (1, 154, 768), [], [None, None, None]),
+        ("dynamic", (1, 154, 768), [], [1, None, None]),
         ("dynamic", (2, 1, 768), [], [None, 1, None]),
     ],
 )

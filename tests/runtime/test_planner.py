@@ -125,7 +125,7 @@ def test_auto_waits_for_one_build_and_its_timing_and_later_takes_the_fastest(ben
     assert not bench.plan(backend="auto").rivals["iree"]()
     bench.work()
     assert bench.plan(backend="auto").artifact.backend == "iree"
-    assert len(bench.tasks) == 4
+    assert [task for task in bench.tasks if task[0] == "iree"] == [("iree", "build"), ("iree", "timing")]
 
 
 @pytest.mark.parametrize(("speedup", "tried"), [(1.5, {"GELU"}), (3.0, {"GELU", "SiLU"})])
@@ -147,10 +147,10 @@ def test_auto_builds_for_all_sizes_first_and_for_one_size_once_that_keeps_coming
         bench.work()
         return plan.artifact.entry.key.parts["sizes"]
 
-    assert {run(size) for size in (4, 5, 6, 4)} == {"[[null,null,null]]"}
+    assert {run(size) for size in (4, 5, 6, 4)} == {"[[1,null,null]]"}
     assert bench.tasks.count(("inductor", "build")) == 1
     bench.speedups["inductor"] = 3.0
-    assert [run(4), run(4), run(5)] == ["[[null,null,null]]", "[[1,4,8]]", "[[null,null,null]]"]
+    assert [run(4), run(4), run(5)] == ["[[1,null,null]]", "[[1,4,8]]", "[[1,null,null]]"]
 
 
 def test_the_build_whose_calls_do_the_most_work_goes_first(bench):

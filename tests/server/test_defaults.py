@@ -1,6 +1,5 @@
 """What users get without touching a widget: `auto`, in the background, on a queue that keeps running."""
 
-import time
 from collections import Counter
 
 import numpy as np
@@ -42,7 +41,6 @@ def warmed(tmp_path_factory):
         while not (jobs := server.status()["jobs"]) or any(map(is_needed_and_open, jobs)):
             prompts.append(server.queue(graph))
             server.wait(prompts[-2]).checked()
-            time.sleep(0.2)
         server.wait(prompts[-1]).checked()
         for job in open_jobs(server):
             server.post(f"/kiln/jobs/{job['id']}/cancel")
@@ -64,7 +62,8 @@ def compiled_share_of(server, graph):
 def test_a_queue_that_is_never_idle_ends_up_compiled_with_no_work_done_twice(warmed):
     jobs = [job for job in warmed[1] if job["backend"] == "inductor"]
     assert {job["state"] for job in jobs} == {"done"}
-    recipes = Counter(job["recipe"] for job in jobs)
+    # A job that finds its work done takes no time.
+    recipes = Counter(job["recipe"] for job in jobs if job["elapsed_s"] or job["pid"])
     assert recipes["wrapper"] == recipes["timing"] > 0
     assert {job["region"] for job in warmed[1] if job["backend"] == "iree"} <= {"WanAttentionBlock"}
 
@@ -134,8 +133,10 @@ def test_a_cancelled_build_ends_at_once_and_the_next_run_asks_again(cold, tmp_pa
 def test_an_evenings_changes_need_no_build(tmp_path, model, changes):
     with start_server(tmp_path, tmp_path / "cache") as server:
         render_twins(server, model, kiln={"backend": "auto"}, steps=1)
+        wait_for(lambda: not any(map(is_needed_and_open, server.status()["jobs"])))
+        server.post("/kiln/models/cancel?id=/kiln")
+        settle(server)
+        call_everything_faster(tmp_path / "cache", tmp_path)
         for change in changes:
-            server.post("/kiln/models/cancel?id=/kiln")
-            call_everything_faster(tmp_path / "cache", tmp_path)
             twins = render_twins(server, model, kiln=DEFAULTS, steps=1, **change).assert_right_and_compiled(0.999)
             assert not [job for job in twins.jobs if job["backend"] == "inductor"]
