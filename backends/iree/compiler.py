@@ -1,9 +1,11 @@
 """Runs iree-compile as a child process and reports the pass that it is in."""
 
 import contextlib
+import ctypes
 import os
 import shlex
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,6 +16,8 @@ from iree.compiler.tools.binaries import find_tool
 from .passes import PassTracker
 
 _POLL_SECONDS = 0.1
+_LINKER = "iree-lld.exe"
+_LONGEST_PATH = 1 << 15
 _LARGEST_TRACE_BYTES = 1 << 27
 """A pass that spins writes its trace without end."""
 _LONGEST_OUTPUT_LINE = 1000
@@ -36,6 +40,9 @@ class _Run(NamedTuple):
 
 def compile_module(source: Path, module: Path, flags: Sequence[str], on_stage: Callable[[str], None]) -> None:
     command = [find_tool("iree-compile"), str(source), "-o", str(module), *flags]
+    if os.name == "nt":
+        # It starts its linker through cmd in the wrong code page, which breaks on any accent. So it gets no path.
+        command.append(f"--iree-llvmcpu-embedded-linker-path={_LINKER}")
     run = _run(command, on_stage)
     if run.status and (run.passes.is_parallel if run.crashed else run.passes.used_threads):
         command.append("--mlir-disable-threading")  # only a single thread shows which pass failed
@@ -50,6 +57,18 @@ def compile_module(source: Path, module: Path, flags: Sequence[str], on_stage: C
         raise CompilerError(output if "error:" in output else f"error: {output}")
 
 
+def _environment(compiler: str) -> dict[str, str]:
+    variables = {**os.environ, "PATH": os.pathsep.join([os.path.dirname(compiler), os.environ.get("PATH", "")])}
+    if sys.platform == "win32" and not (temp := tempfile.gettempdir()).isascii():
+        # The linker's files lie there. A folder's short name has no accent.
+        short = ctypes.create_unicode_buffer(_LONGEST_PATH)
+        ctypes.windll.kernel32.GetShortPathNameW(temp, short, len(short))
+        if not (short.value and short.value.isascii()):
+            raise CompilerError(f"error: IREE cannot link in {temp}. Set temp_dir to a folder with a plain name.")
+        variables.update(TMP=short.value, TEMP=short.value)
+    return variables
+
+
 def _run(command: list[str], on_stage: Callable[[str], None]) -> _Run:
     print(subprocess.list2cmdline(command) if os.name == "nt" else shlex.join(command), flush=True)
     passes = PassTracker()
@@ -59,7 +78,11 @@ def _run(command: list[str], on_stage: Callable[[str], None]) -> _Run:
         with trace_path.open("wb", buffering=0) as sink, trace_path.open("rb") as trace, log_path.open("w+b") as log:
             # --log-actions-to would be the plain choice, but it corrupts the heap when the compiler uses threads.
             process = subprocess.Popen(
-                [*command, "--profile-actions-to=-"], stdin=subprocess.DEVNULL, stdout=sink, stderr=log
+                [*command, "--profile-actions-to=-"],
+                stdin=subprocess.DEVNULL,
+                stdout=sink,
+                stderr=log,
+                env=_environment(command[0]),
             )
             try:
                 while process.returncode is None:

@@ -14,7 +14,7 @@ from windows.portable import Portable
 
 pytestmark = windows_only
 
-IREE = {"backend": "iree"}
+SMALL = {"model": "wan", "size": 64, "kiln": {"backend": "iree"}}
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,8 @@ def portable(tmp_path_factory):
 def started(portable, tmp_path_factory):
     """The server, its first render, and a copy of the cache that the render filled."""
     with portable.start() as server:
-        first = render_twins(server, kiln=IREE)
+        first = render_twins(server, **SMALL)
+        assert not first.failures, first.report
         yield server, first, copy_cache(server.folder / "user" / "__kiln", tmp_path_factory.mktemp("warm"))
 
 
@@ -35,7 +36,7 @@ def server(portable, started):
     """With one block left to build."""
     server, _, warm = started
     server.post("/kiln/retry")
-    copy_cache(warm, server.folder / "user" / "__kiln", without=("SpatialTransformer",))
+    copy_cache(warm, server.folder / "user" / "__kiln", without=("WanAttentionBlock",))
     yield server
     portable.set_fault("")
 
@@ -52,7 +53,7 @@ def test_it_renders_compiled_and_as_eager_does(started):
 
 def test_it_survives_a_crashed_compiler(portable, server):
     portable.set_fault("crash")
-    twins = render_twins(server, kiln=IREE)
+    twins = render_twins(server, **SMALL)
     assert twins.error < TOLERANCE
     assert twins.compiled > 0
     assert {failure["kind"] for failure in twins.failures} == {"crash"}
@@ -62,7 +63,7 @@ def test_it_survives_a_crashed_compiler(portable, server):
 
 def test_it_survives_a_hung_compiler(portable, server):
     portable.set_fault("hang")
-    twins = render_twins(server, kiln=IREE, options={"timeout_s": 120})
+    twins = render_twins(server, **SMALL, options={"timeout_s": 120})
     assert twins.error < TOLERANCE
     assert twins.compiled > 0
     assert {failure["kind"] for failure in twins.failures} == {"timeout"}
@@ -72,7 +73,7 @@ def test_it_survives_a_hung_compiler(portable, server):
 
 def test_cancel_leaves_no_process(portable, server):
     portable.set_fault("hang")
-    prompt = server.queue(twin_workflow(kiln=IREE))
+    prompt = server.queue(twin_workflow(**SMALL))
     pids = [*wait_for(portable.hanging), open_jobs(server)[0]["pid"]]
     assert survivors(pids) == pids
     server.interrupt()
@@ -85,7 +86,7 @@ def test_cancel_leaves_no_process(portable, server):
 def test_a_killed_server_leaves_no_process(portable, server):
     """Last, since it ends the server that the others share."""
     portable.set_fault("hang")
-    server.queue(twin_workflow(kiln=IREE))
+    server.queue(twin_workflow(**SMALL))
     pids = [*wait_for(portable.hanging), open_jobs(server)[0]["pid"]]
     assert survivors(pids) == pids
     psutil.Process(server.pid).kill()
