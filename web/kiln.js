@@ -26,6 +26,15 @@ app.registerExtension({
     });
   },
 
+  /** The search ranks equal matches by use and then by the title's length, which would put the main node fifth. */
+  beforeRegisterVueAppNodeDefs(definitions) {
+    for (const definition of definitions) {
+      if (definition.category === "Kiln" && definition.name !== "KilnCompileModel") {
+        definition.postProcessSearchScores = ([match, ...rest]) => [match, 1, ...rest];
+      }
+    }
+  },
+
   nodeCreated: addNodeText,
   afterConfigureGraph: refreshNodeTexts,
 });

@@ -1,11 +1,9 @@
 """Runs iree-compile as a child process and reports the pass that it is in."""
 
 import contextlib
-import ctypes
 import os
 import shlex
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,7 +15,6 @@ from .passes import PassTracker
 
 _POLL_SECONDS = 0.1
 _LINKER = "iree-lld.exe"
-_LONGEST_PATH = 1 << 15
 _LARGEST_TRACE_BYTES = 1 << 27
 """A pass that spins writes its trace without end."""
 _LONGEST_OUTPUT_LINE = 1000
@@ -57,22 +54,11 @@ def compile_module(source: Path, module: Path, flags: Sequence[str], on_stage: C
         raise CompilerError(output if "error:" in output else f"error: {output}")
 
 
-def _environment(compiler: str) -> dict[str, str]:
-    variables = {**os.environ, "PATH": os.pathsep.join([os.path.dirname(compiler), os.environ.get("PATH", "")])}
-    if sys.platform == "win32" and not (temp := tempfile.gettempdir()).isascii():
-        # The linker's files lie there. A folder's short name has no accent.
-        short = ctypes.create_unicode_buffer(_LONGEST_PATH)
-        ctypes.windll.kernel32.GetShortPathNameW(temp, short, len(short))
-        if not (short.value and short.value.isascii()):
-            raise CompilerError(f"error: IREE cannot link in {temp}. Set temp_dir to a folder with a plain name.")
-        variables.update(TMP=short.value, TEMP=short.value)
-    return variables
-
-
 def _run(command: list[str], on_stage: Callable[[str], None]) -> _Run:
     print(subprocess.list2cmdline(command) if os.name == "nt" else shlex.join(command), flush=True)
     passes = PassTracker()
     reported = None
+    search_path = os.pathsep.join([os.path.dirname(command[0]), os.environ.get("PATH", "")])
     with tempfile.TemporaryDirectory(prefix="kiln-iree-", ignore_cleanup_errors=True) as scratch:
         trace_path, log_path = Path(scratch, "trace"), Path(scratch, "log")
         with trace_path.open("wb", buffering=0) as sink, trace_path.open("rb") as trace, log_path.open("w+b") as log:
@@ -82,7 +68,7 @@ def _run(command: list[str], on_stage: Callable[[str], None]) -> _Run:
                 stdin=subprocess.DEVNULL,
                 stdout=sink,
                 stderr=log,
-                env=_environment(command[0]),
+                env={**os.environ, "PATH": search_path},
             )
             try:
                 while process.returncode is None:

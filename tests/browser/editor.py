@@ -1,7 +1,9 @@
 """ComfyUI's page, used as a person would use it wherever that does not mean aiming at the canvas."""
 
 import json
+import os
 import re
+import uuid
 
 from playwright.sync_api import expect
 
@@ -9,7 +11,7 @@ from support.twins import wait_for
 from workflows.examples import FOLDER, write_seeded_files
 
 # Only ever reached by a failing test, or on a very busy machine.
-TIMEOUT_MS = 180_000
+TIMEOUT_MS = int(os.environ.get("KILN_TEST_TIMEOUT_MS", 180_000))
 expect.set_options(timeout=TIMEOUT_MS)
 
 _SETTINGS = {
@@ -44,6 +46,17 @@ _REWIRE = """graph => {
   }
 }"""
 
+_OPEN_KILN_NODES = """() => {
+  app.graph.nodes.filter(node => node.type.startsWith("Kiln")).forEach((node, place) => {
+    node.collapse();
+    node.pos = [450 + 360 * place, 250];
+  });
+  app.canvas.ds.offset = [0, 0];
+  app.canvas.ds.scale = 1;
+  app.canvas.setDirty(true, true);
+  app.extensionManager.workflow.activeWorkflow.changeTracker.checkState();
+}"""
+
 
 def _is_queued_prompt(response):
     return response.request.method == "POST" and response.url.endswith("/prompt")
@@ -59,8 +72,29 @@ class Editor:
         page.route(re.compile(rf"^(?!{re.escape(server.url)}/)http"), lambda route: route.abort())
         page.add_init_script("localStorage.setItem('vueNodesBannerDismissed', 'true')")
         page.on("pageerror", lambda error: self._errors.append(error.stack or error.message))
-        page.goto(server.url)
-        page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow")
+        self.reload()
+
+    def reload(self):
+        self.page.goto(self._server.url)
+        self.page.wait_for_function("window.app?.extensionManager?.workflow?.activeWorkflow")
+
+    def command(self, name):
+        self.page.evaluate("name => app.extensionManager.command.execute(name)", name)
+
+    def set(self, setting, value):
+        self.page.evaluate("([id, value]) => app.extensionManager.setting.set(id, value)", [setting, value])
+
+    def switch_to(self, tab):
+        self.page.locator(".workflow-tabs").get_by_text(tab, exact=True).click()
+
+    def load_graph(self, graph, name):
+        """From the API's format, in a new tab. Only Kiln's nodes are left open."""
+        self.load(
+            {"id": str(uuid.uuid4()), "nodes": [], "links": [], "last_node_id": 99, "last_link_id": 0, "version": 0.4},
+            name,
+        )
+        self.page.evaluate(_REWIRE, write_seeded_files(graph))
+        self.page.evaluate(_OPEN_KILN_NODES)
 
     def take_errors(self):
         """Those that Kiln's scripts have thrown since the last call."""

@@ -75,12 +75,13 @@ def test_cancel_leaves_no_process(portable, server):
     portable.set_fault("hang")
     prompt = server.queue(twin_workflow(**SMALL))
     pids = [*wait_for(portable.hanging), open_jobs(server)[0]["pid"]]
-    assert survivors(pids) == pids
+    temp = Path(server.status()["settings"]["temp_dir"]["value"])
+    assert survivors(pids) == pids and list(temp.rglob("setup.json"))
     server.interrupt()
     assert server.wait(prompt).error == "interrupted"
     settle(server)
     assert not survivors(pids)
-    wait_for(lambda: not list(portable.temp.iterdir()), timeout=30)
+    wait_for(lambda: not list(temp.rglob("setup.json")), timeout=30)
 
 
 def test_a_killed_server_leaves_no_process(portable, server):

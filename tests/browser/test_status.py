@@ -1,0 +1,165 @@
+"""Each node says what is true of itself, whichever workflow is open."""
+
+import re
+
+import pytest
+
+from harness import workflow
+from support.twins import open_jobs, settle, wait_for
+
+expect = pytest.importorskip("playwright.sync_api").expect
+
+pytestmark = pytest.mark.slow
+
+COMPILED = re.compile(r"^Compiled")
+_CONTRASTS = """() => {
+  const paint = document.createElement("canvas").getContext("2d", { willReadFrequently: true });
+  const luminance = (colours) => {
+    for (const colour of ["white", ...colours]) {
+      paint.fillStyle = colour;
+      paint.fillRect(0, 0, 1, 1);
+    }
+    const pixel = [...paint.getImageData(0, 0, 1, 1).data];
+    const linear = pixel.map((v) => (v > 10 ? ((v / 255 + 0.055) / 1.055) ** 2.4 : v / 3295));
+    return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2] + 0.05;
+  };
+  const card = document.querySelector(".kiln-card");
+  return ["kiln-name", "kiln-muted", "kiln-failed", "kiln-good", "kiln-button"].map((className) => {
+    const sample = card.appendChild(Object.assign(document.createElement("span"), { className }));
+    const behind = [];
+    for (let each = sample; each; each = each.parentElement) behind.unshift(getComputedStyle(each).backgroundColor);
+    const ratio = luminance([...behind, getComputedStyle(sample).color]) / luminance(behind);
+    sample.remove();
+    return Math.max(ratio, 1 / ratio);
+  });
+}"""
+
+
+def open_wan(editor, name, kiln_id="2", report=False, **widgets):
+    """In a tab of its own, with the Kiln node under this id."""
+    graph = workflow("wan", size=64, steps=1, kiln=widgets, report=report)
+    numbers = {key: str(number) for number, key in enumerate(graph, 20)} | {"kiln": kiln_id}
+    for node in graph.values():
+        node["inputs"] = {
+            key: [numbers[value[0]], value[1]] if isinstance(value, list) else value
+            for key, value in node["inputs"].items()
+        }
+    editor.load_graph({numbers[key]: node for key, node in graph.items()}, name)
+
+
+def run(editor):
+    assert editor.history(editor.run())["status"]["status_str"] == "success"
+
+
+def test_an_equal_node_in_another_workflow_or_a_subgraph_gets_its_own_status(editor):
+    open_wan(editor, "first")
+    run(editor)
+    expect(editor.node_text("state")).to_have_text(COMPILED)
+    open_wan(editor, "second", kiln_id="7")
+    expect(editor.node_text("state")).to_be_empty()
+    run(editor)
+    expect(editor.node_text("state")).to_have_text(COMPILED)
+
+    editor.page.evaluate("void app.graph.convertToSubgraph(new Set([app.graph.getNodeById(7)]))")
+    run(editor)
+    editor.page.evaluate("app.canvas.openSubgraph(app.graph.nodes.find(node => node.subgraph).subgraph)")
+    expect(editor.node_text("state")).to_have_text(COMPILED)
+
+
+def test_the_status_outlasts_a_tab_and_a_reload_and_gives_way_to_a_bypass(editor):
+    open_wan(editor, "kept")
+    run(editor)
+    open_wan(editor, "other")
+    expect(editor.node_text("state")).to_be_empty()
+    editor.switch_to("kept")
+    expect(editor.node_text("state")).to_have_text(COMPILED)
+    saved = editor.saved()
+    editor.reload()
+    editor.load(saved, "kept again")
+    expect(editor.node_text("state")).to_have_text(COMPILED)
+
+    editor.page.evaluate("app.canvas.selectItems([app.graph.getNodeById(2)])")
+    for text in ("Bypassed.", COMPILED):
+        editor.page.locator("#graph-canvas").press("Control+b")
+        expect(editor.node_text("state")).to_have_text(text)
+
+
+def test_a_build_shows_only_in_its_workflow_and_one_click_ends_it(editor, server, faults):
+    settle(server)
+    server.post("/kiln/cache/clear")
+    faults.set("spin")
+    open_wan(editor, "building", kiln_id="2")
+    prompt = editor.run()
+    expect(editor.node_text("state")).to_contain_text("Compiling")
+    open_wan(editor, "bystander")
+    widgets = "app.graph.getNodeById(2).widgets.length"
+    before, seen = editor.page.evaluate(widgets), len(server.events())
+    wait_for(lambda: sum(event["type"] == "kiln.text" for event in server.events()[seen:]) > 2)
+    assert editor.page.evaluate(widgets) == before
+    expect(editor.node_text("state")).to_be_empty()
+
+    editor.press(editor.section("Models"), "Cancel all")
+    assert editor.history(prompt)["status"]["status_str"] == "success"
+    assert not open_jobs(server)
+    editor.switch_to("building")
+    expect(editor.node_text("state")).to_contain_text(re.compile(r"^Uncompiled.*Built 0 of 1; 1 cancelled", re.S))
+
+    prompt = editor.run()
+    expect(editor.node_text("state")).to_contain_text("Compiling")
+    server.interrupt()
+    expect(editor.node_text("state")).to_contain_text("No step has ended")
+
+
+def test_a_failures_advice_can_be_read_to_its_end(editor, server, faults):
+    settle(server)
+    server.post("/kiln/cache/clear")
+    faults.set("refuse")
+    open_wan(editor, "failing", on_failure="error")
+    editor.history(editor.run())
+    editor.page.keyboard.press("Escape")
+    expect(box := editor.node_text("state")).to_contain_text("Choose another backend")
+    wait_for(lambda: box.evaluate("box => box.scrollHeight <= box.clientHeight"), timeout=10)
+
+
+def test_a_report_keeps_its_size_under_nodes_2(editor):
+    open_wan(editor, "report", report=True)
+    run(editor)
+    expect(editor.node_text("report")).to_contain_text("Owner's settings")
+    editor.set("Comfy.VueNodes.Enabled", True)
+    try:
+        box = editor.page.locator("[data-node-id] .kiln-report")
+        expect(box).to_contain_text("Owner's settings")
+        assert 100 < box.evaluate("box => box.offsetHeight") < 300 < box.evaluate("box => box.scrollHeight")
+    finally:
+        editor.set("Comfy.VueNodes.Enabled", False)
+
+
+def test_the_panel_is_legible_has_the_switch_and_rests_when_closed(editor, server):
+    open_wan(editor, "panel")
+    run(editor)
+    models = editor.section("Models")
+    models.get_by_text("Last run's report").click()
+    expect(models).to_contain_text("region calls ran compiled")
+    for palette in ("light", "dark"):
+        editor.set("Comfy.ColorPalette", palette)
+        wait_for(lambda: min(editor.page.evaluate(_CONTRASTS)) >= 4.5, timeout=10)
+    for value in ("everywhere", "nodes"):
+        models.get_by_role("switch").click()
+        wait_for(lambda value=value: server.status()["settings"]["apply"]["value"] == value, timeout=10)
+
+    editor.toggle_panel()
+    editor.page.wait_for_timeout(1500)
+    asked = []
+    editor.page.on("request", listener := lambda request: asked.append(request.url))
+    editor.page.wait_for_timeout(2500)
+    editor.page.remove_listener("request", listener)
+    assert not [url for url in asked if "/kiln/" in url]
+
+
+@pytest.mark.parametrize(("words", "place"), [("kiln", 0), ("faster", 0), ("torch compile", 1), ("tensorrt", 0)])
+def test_a_search_finds_the_main_node(editor, server, words, place):
+    if words != "kiln" and "search_aliases" not in server.get("/object_info/KilnCompileModel")["KilnCompileModel"]:
+        pytest.skip("This ComfyUI has no search aliases.")
+    editor.command("Workspace.SearchBox.Toggle")
+    editor.page.get_by_role("search").get_by_role("combobox").first.fill(words)
+    expect(editor.page.get_by_role("option").nth(place)).to_contain_text("Kiln Compile Model", timeout=10_000)
