@@ -155,7 +155,8 @@ class Weights:
                     tensors[position] = borrowed[name == "bias"]
         inserted = {at: layer.take(after_use) for at, layer in self.packed.items()}
         for position, layer, kind, _ in self._captured:
-            inserted[position] = capture_weights(layer, kind, self._captured_dtype(layer), device)
+            # A norm without weights has the position of the next layer.
+            inserted.setdefault(position, []).extend(capture_weights(layer, kind, self._captured_dtype(layer), device))
         for position in sorted(inserted):
             tensors[position:position] = inserted[position]
         if tuple(map(layout_of, tensors)) != self._layout:
@@ -203,7 +204,7 @@ class Weights:
                 layout[position] = stored[position].shape, self._dtypes(layer)[name == "bias"]
         inserted = {at: layer.layouts() for at, layer in self.packed.items()}
         for position, layer, _, layouts in self._captured:
-            inserted[position] = [(shape, self._captured_dtype(layer)) for shape, _ in layouts]
+            inserted.setdefault(position, []).extend((shape, self._captured_dtype(layer)) for shape, _ in layouts)
         for position in sorted(inserted):
             layout[position:position] = inserted[position]
         everyone = [*self._layers, *self._other_layers(), *self.opaque_layers]

@@ -59,6 +59,9 @@ class _Ops(comfy.ops.manual_cast):
                 weight = comfy.lora.calculate_weight(patches, weight, key)
             return torch.nn.functional.linear(input, weight, None if self.bias is None else self.bias.to(input))
 
+    class LayerNorm(comfy.ops.manual_cast.LayerNorm):
+        """That pack has its own class for norms too."""
+
 
 class _Patcher(comfy.model_patcher.ModelPatcher):
     def patch_weight_to_device(self, key: str, *args: Any, **kwargs: Any) -> Any:
