@@ -39,7 +39,9 @@ def test_gguf_runs_packed_and_a_lora_finds_its_artifact_built(server):
     bare = render_twins(server, "wan", checkpoint_dtype="q4k", **SETTINGS).assert_right_and_compiled(share=0.999)
     assert "uint8" in block_weight_types(server)
     assert relative_error(bare.latent, server.render(workflow("wan", **SETTINGS)).latent) < 0.2
+    server.post("/harness/release_worker")
     settle(server)
+    server.post("/harness/keep_worker")
     patched = render_twins(server, "wan", checkpoint_dtype="q4k", before=[lora("wan")], **SETTINGS)
     assert relative_error(patched.eager_latent, bare.eager_latent) > 0.02
     assert patched.assert_right_and_compiled(share=0.999).compiles == 0

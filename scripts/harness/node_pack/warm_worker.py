@@ -12,6 +12,13 @@ _holds = contextlib.ExitStack()
 
 def install_warm_worker_route() -> None:
     PromptServer.instance.routes.post("/harness/keep_worker")(_keep_worker)
+    PromptServer.instance.routes.post("/harness/release_worker")(_release_worker)
+
+
+async def _release_worker(_: web.Request) -> web.Response:
+    """Background builds wait while the worker is kept."""
+    _holds.close()
+    return web.json_response({})
 
 
 async def _keep_worker(_: web.Request) -> web.Response:
