@@ -14,7 +14,7 @@ def _half_at(blocks: torch.Tensor, offset: int) -> torch.Tensor:
 def _fields(packed: torch.Tensor, run: int, bits: int) -> torch.Tensor:
     """Each run of bytes holds several runs of numbers: the first in its lowest bits, and so on."""
     shifts = (torch.arange(8 // bits, device=packed.device) * bits).to(torch.uint8)
-    return ((packed.unflatten(1, (-1, 1, run)) >> shifts[:, None]) & ((1 << bits) - 1)).flatten(1)
+    return ((torch.unflatten(packed, 1, (-1, 1, run)) >> shifts[:, None]) & ((1 << bits) - 1)).flatten(1)
 
 
 def _six_bits(blocks: torch.Tensor, is_offset: bool) -> torch.Tensor:
@@ -26,7 +26,7 @@ def _six_bits(blocks: torch.Tensor, is_offset: bool) -> torch.Tensor:
 
 def _with_offsets(blocks: torch.Tensor, numbers: torch.Tensor) -> torch.Tensor:
     scales, offsets = _half_at(blocks, 0) * _six_bits(blocks, False), _half_at(blocks, 2) * _six_bits(blocks, True)
-    return scales[..., None] * numbers.unflatten(1, (8, 32)) - offsets[..., None]
+    return scales[..., None] * numbers.reshape(-1, 8, 32) - offsets[..., None]
 
 
 def _unpack_blocks(blocks: torch.Tensor, name: str) -> torch.Tensor:
@@ -40,7 +40,7 @@ def _unpack_blocks(blocks: torch.Tensor, name: str) -> torch.Tensor:
         return _with_offsets(blocks, _fields(blocks[:, 48:], 32, 4) | (_fields(blocks[:, 16:48], 32, 1) << 4))
     numbers = _fields(blocks[:, :128], 64, 4) | (_fields(blocks[:, 128:192], 32, 2) << 4)
     scales = _half_at(blocks, 208) * blocks[:, 192:208].to(torch.int8)
-    return scales[..., None] * (numbers.to(torch.int8) - 32).unflatten(1, (16, 16))
+    return scales[..., None] * (numbers.to(torch.int8) - 32).reshape(-1, 16, 16)
 
 
 def unpack(rows: torch.Tensor, name: str) -> torch.Tensor:

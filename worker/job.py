@@ -35,7 +35,7 @@ def run(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], None])
             stack.enter_context(answering_for(task["card"], torch.device(task["request"]["device"]).index))
         if task.get("any_batch"):
             # torch otherwise assumes that a size which varies is at least 2, and writes no guard that says so.
-            stack.enter_context(symbolic_config.patch(backed_size_oblivious=True))
+            stack.enter_context(symbolic_config.patch(backed_size_oblivious=True))  # type: ignore[attr-defined]
         return _build(task, folder, on_stage)
 
 

@@ -92,7 +92,7 @@ def _append_input(program: torch.export.ExportedProgram, name: str, value: torch
     graph = program.graph
     placeholders = graph.find_nodes(op="placeholder")
     with graph.inserting_after(placeholders[-1]):
-        node = graph.placeholder(name)
+        node: Node = graph.placeholder(name)
     node.meta["val"] = value
     program.graph_signature.input_specs.append(InputSpec(InputKind.USER_INPUT, TensorArgument(node.name), None))
     signature = program.module_call_graph[0].signature

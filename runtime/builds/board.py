@@ -70,7 +70,7 @@ class Board:
 
     def begin_run(self, address: str | None, title: str) -> None:
         with self._lock:
-            card = self._cards[address] = self._cards.pop(address, None) or _Card()
+            card = self._cards[address] = self._cards.pop(address, _Card())
             card.title, card.is_stopped = title, False
             if all(each.has_ended for each in card.builds):
                 card.builds, card.failure = [], None

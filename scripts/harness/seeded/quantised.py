@@ -66,7 +66,7 @@ def write_quantised(
     path: Path, layout: Layout, seed: str, packing: str, metadata: Mapping[str, str] | None = None
 ) -> list[str]:
     """Returns the names of the file's tensors."""
-    tensors = {}
+    tensors: Tensors = {}
     for name, random in layout.items():
         bits = torch.from_numpy(draw(random, f"{seed}/{name}")).view(torch.int32).bitwise_and_(-1 << 16)
         values = bits.view(torch.float32).view(random.shape)
