@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace, context: Context) -> int:
-    environment = {"KILN_MODE": "cache-only" if options.check else "on"}
+    environment = {"KILN_MODE": "cache-only" if options.check else "on", "KILN_TRY_ALL": "true"}
     graph = read_workflow(options.workflow)
     return render_all(options, context, graph, options.comfyui_flags, environment, builds=not options.check)
 

@@ -48,10 +48,10 @@ def _is_node(node: Any) -> bool:
 
 
 def with_widgets(graph: Graph, **widgets: str) -> Graph:
-    """They are set on every compile node."""
+    """They are set on every compile node that does not opt out."""
     changed = copy.deepcopy(graph)
     for node in changed.values():
-        if node["class_type"] in _COMPILE_NODES:
+        if node["class_type"] in _COMPILE_NODES and node["inputs"].get("mode") != "off":
             node["inputs"].update(widgets)
     return changed
 

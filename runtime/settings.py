@@ -48,6 +48,7 @@ class Settings:
     recipe: Recipes = field(default_factory=dict)
     target: Word | None = None
     build_on_card: bool = False
+    try_all: bool = False
 
     origins: dict[str, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from .tally import Tally
 
 
-def try_rivals(tallies: Sequence[Tally]) -> None:
+def try_rivals(tallies: Sequence[Tally], *, on_all: bool = False) -> None:
     if any(tally.plan.awaited is not None for tally in tallies):
         return
     contested = sorted((each for each in tallies if each.plan.rivals), key=_work, reverse=True)
     for name, has_won in contested[0].plan.rivals.items() if contested else ():
-        if has_won():
+        if has_won() or on_all:
             for tally in contested[1:]:
                 if name in tally.plan.rivals:
                     tally.plan.rivals[name]()

@@ -235,7 +235,7 @@ class Run:
         )
         self._journal.add(outcome)
         dispatch.queue.board.end_run(dispatch.planner.address, outcome.summary())
-        try_rivals(tallies)
+        try_rivals(tallies, on_all=dispatch.planner.tries_all)
         self._regions, self._tree = [], None
         if self._graphs is not None:
             self._graphs.end_run()

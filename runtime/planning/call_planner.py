@@ -18,7 +18,6 @@ _BUILDS_PER_REGION = 8
 """In one run. More would mean that an argument changes with every call."""
 _WORTH_USING = 1.02
 _WINS_BY = 1.03
-_RUNS_BEFORE_EXACT_SIZES = 3
 
 
 @dataclass(frozen=True)
@@ -30,8 +29,8 @@ class CallSite:
     builds: Counter[str]
     """By position, how many this kind of block has asked for in the run."""
     address: str | None = None
-    runs: int = 1
-    """How many have made a call of these exact sizes, this one included."""
+    is_usual_size: bool = False
+    """Whether calls of these exact sizes keep coming."""
 
 
 class CallPlanner:
@@ -60,14 +59,19 @@ class CallPlanner:
     def plan(self) -> Plan:
         plan = self._look()
         if isinstance(plan, (Compiled, Eager)) and plan.speedup is not None and self._misses is None:
-            plan = replace(plan, rivals={each.name: partial(self._has_won, each) for each in self._candidates[1:]})
+            plan = replace(
+                plan,
+                rivals={
+                    each.name: partial(self._has_won, each) for each in self._candidates[1:] if each.config.recipes
+                },
+            )
         if isinstance(plan, Eager):
             patches = patch_names(self._site.options)
             return replace(plan, applies=lambda options: patch_names(options) == patches)
         return plan
 
     def _has_won(self, rival: Candidate) -> bool:
-        if rival.is_exact_twin and self._site.runs < _RUNS_BEFORE_EXACT_SIZES:
+        if rival.is_exact_twin and not self._site.is_usual_size:
             return False
         found = {candidate: candidate.find(self._site.options) for candidate in self._candidates}
         if not (found[rival].artifact or found[rival].foreign or found[rival].rejected or self._obstacle(rival)):
@@ -93,9 +97,9 @@ class CallPlanner:
         obstacles = {
             each: result.rejected or self._obstacle(each) for each, result in found.items() if not result.artifact
         }
-        # Whatever else might be faster is tried after the run, as a rival.
+        # What else might be faster is tried after the run, as a rival. For another machine, nothing can be timed.
         able = (each for each, obstacle in obstacles.items() if not (obstacle or each.is_exact_twin))
-        needed = None if ready else next(able, None)
+        needed = None if ready and not self._configs[0].target else next(able, None)
 
         reason = ""
         if self._misses is not None:

@@ -194,7 +194,7 @@ class Candidate:
         config = self.config
         if failure := config.unavailable or self._records.breaker.of(config.name, config.circumstances):
             return failure
-        return None if self.attempts() else self._known_failure(self._ladder()[0])
+        return None if self.attempts() or not config.recipes else self._known_failure(self._ladder()[0])
 
     def awaits_trial(self, artifact: Artifact) -> bool:
         return self._records.history.awaits_trial(artifact.entry)

@@ -22,12 +22,14 @@ from .backend_config import BackendConfig, backend_configs
 from .call_planner import CallPlanner, CallSite
 from .candidate import Candidate, Records
 
+_RUNS_BEFORE_EXACT_SIZES = 3
+
 
 class Planner:
     def __init__(
         self, node: NodeOptions, settings: Settings, records: Records, queue: BuildQueue, address: str | None = None
     ) -> None:
-        self.address = address
+        self.address, self.tries_all = address, settings.try_all
         self._node, self._settings, self._records, self._queue = node, settings, records, queue
         self._configs: dict[torch.device, list[BackendConfig]] = {}
         self._known_keys: defaultdict[str | None, list[Key]] = defaultdict(list)
@@ -75,9 +77,16 @@ class Planner:
         known_keys = self._known_keys[configuration]
         candidates = self._candidates(configs, request, block, known_keys)
         runs = candidates[0].count_run() if candidates else 0
+        is_usual_size = self.tries_all or runs >= _RUNS_BEFORE_EXACT_SIZES
         title = f"{cls.__name__} {call.form.sizes}"
         site = CallSite(
-            title, call.options, call.input_names(cls), position, self._builds[configuration], self.address, runs
+            title,
+            call.options,
+            call.input_names(cls),
+            position,
+            self._builds[configuration],
+            self.address,
+            is_usual_size,
         )
         misses = self._records.library.misses if self._settings.mode == "cache-only" else None
         return CallPlanner(self._node, self._queue, everyone, candidates, site, misses)
@@ -87,7 +96,12 @@ class Planner:
     ) -> list[Candidate]:
         """Under `auto`, which can time them, code for all sizes comes first and code for these sizes is its rival."""
         make = partial(Candidate, self._records, call=request, attributes=block.attributes, known_keys=known_keys)
-        if self._node.backend != AUTO or not configs or configs[0].shapes != AUTO:
+        if self._node.backend != AUTO or self._settings.target or not configs or configs[0].shapes != AUTO:
             return list(map(make, configs))
-        first, *others = (make(replace(config, shapes="dynamic")) for config in configs)
-        return [first, make(replace(configs[0], shapes="static"), is_exact_twin=True), *others]
+        # Each backend may have exact code in the cache, but only the first that can build gets more.
+        usable = next((config for config in configs if config.recipes), configs[0])
+        twins = [replace(each, shapes="static", recipes=each.recipes if each is usable else []) for each in configs]
+        return [
+            *(make(replace(each, shapes="dynamic")) for each in configs),
+            *(make(each, is_exact_twin=True) for each in twins),
+        ]

@@ -94,7 +94,7 @@ def test_the_worker_rehearses_at_the_trials_size_and_fails_on_a_wrong_replay(gra
     def rehearse(program):
         monkeypatch.setattr(rehearsal.backends, "backend", lambda _: mock.Mock(load=lambda *_: program))
         request = request_for(torch.nn.Linear(8, 8, bias=False), input=(1, 4096, 8))
-        task = {"request": request, "backend": "", "handle": {}, "rehearsed_shapes": [[1, 2, 8]]}
+        task = {"request": request, "backend": "", "handle": {}, "int8_copies": [], "rehearsed_shapes": [[1, 2, 8]]}
         rehearsal.run(task, tmp_path, lambda stage: None)
 
     shapes = set()

@@ -21,6 +21,7 @@ EVERY_SETTING = {
     "recipe": {"inductor": "aoti"},
     "target": "gfx942",
     "build_on_card": True,
+    "try_all": True,
 }
 
 

@@ -15,6 +15,7 @@ from support.twins import TOLERANCE, open_jobs, render_twins, settle, twin_workf
 
 IREE = {"backend": "iree"}
 SLOW = pytest.mark.slow
+STATIC = {"shapes": "static"}
 AUTO = {"backend": "auto"}
 
 
@@ -55,10 +56,12 @@ def test_a_shared_workflow_that_names_tensorrt_renders_and_says_why(server):
 @pytest.mark.slow
 def test_auto_times_every_backend_and_keeps_the_fastest(warm_cache, tmp_path):
     tamper(warm_cache, "SpatialTransformer", "__import__('time').sleep(1)")
-    with start_server(tmp_path, warm_cache) as server:
-        first = render_twins(server, kiln={**AUTO, "mode": "background"})
+    with start_server(tmp_path, warm_cache, env={"KILN_TRY_ALL": "true"}) as server:
+        first = render_twins(server, kiln={**AUTO, "mode": "background"}, options=STATIC)
         assert first.compiled == 0
         assert "waits to be timed" in first.report
+        settle(server)
+        render_twins(server, kiln=AUTO, options=STATIC)
         settle(server)
         assert {(job["backend"], job["recipe"] == "timing") for job in server.status()["jobs"]} == {
             ("inductor", True),
@@ -77,7 +80,7 @@ def test_auto_times_every_backend_and_keeps_the_fastest(warm_cache, tmp_path):
             history.note_speedup(entry, timings.get((entry.key.parts["region"], entry.key.parts["backend"]), 0.9))
 
     with start_server(tmp_path, warm_cache) as server:
-        twins = render_twins(server, kiln=AUTO)
+        twins = render_twins(server, kiln=AUTO, options=STATIC)
     assert twins.error < TOLERANCE
     assert twins.jobs == []
     choices = {line.split()[0]: line for line in twins.report.splitlines() if "calls compiled" in line}
@@ -87,7 +90,7 @@ def test_auto_times_every_backend_and_keeps_the_fastest(warm_cache, tmp_path):
     for entry in entries(warm_cache, "ResBlock"):
         history.note_speedup(entry, 0.9)
     with start_server(tmp_path, warm_cache) as server:
-        twins = render_twins(server, kiln=AUTO)
+        twins = render_twins(server, kiln=AUTO, options=STATIC)
     assert twins.compiled > 0 < twins.eager
     assert "not faster than eager" in twins.report
 
@@ -99,8 +102,8 @@ def test_auto_waits_for_the_likeliest_backend_only(cold, tmp_path):
         twins = render_twins(server, kiln=AUTO)
         assert twins.error < TOLERANCE
         assert twins.compiled > 0
-        assert twins.compiles == len(entries(cache, "SpatialTransformer")) == 1
-        assert {job["backend"] for job in open_jobs(server)} == {"iree"}
+        assert [job["backend"] for job in twins.jobs if job["state"] == "done"][:2] == ["inductor"] * 2
+        assert "iree" in {job["backend"] for job in open_jobs(server)}
 
 
 @pytest.mark.slow

@@ -91,7 +91,13 @@ def test_what_was_built_without_the_card_gives_eagers_values_on_the_simulated_on
 def test_a_trial_runs_the_artifact_at_the_planned_size_and_tells_a_wrong_one(tmp_path):
     request = requests.request_for(nn.Linear(8, 8), input=(2, 1000, 8))
     handle = job.run(requests.task_for(request, [[1]]), tmp_path, lambda stage: None)["handle"]
-    task = {"backend": "inductor", "handle": handle, "trial": {"shapes": [[2, 9, 8]]}, "precision": "model"}
+    task = {
+        "backend": "inductor",
+        "handle": handle,
+        "trial": {"shapes": [[2, 9, 8]]},
+        "precision": "model",
+        "int8_copies": [],
+    }
     # No machine has the memory for the call's own size.
     huge = {**request, "inputs": [([2, 1 << 40, 8], "float32")]}
     assert trial.run({**task, "request": huge}, tmp_path, lambda stage: None) == {}
