@@ -49,8 +49,9 @@ def _with_adapter(forward: Layer, path: str, input: torch.Tensor, *args: Any, **
     return result
 
 
-def _mark(value: object) -> object:
-    return (id(value), len(value), encode_or_opaque(value)) if isinstance(value, (list, dict)) else id(value)
+def _mark(value: Any) -> object:
+    """`isinstance` would count as a use of a hidden value."""
+    return (id(value), len(value), encode_or_opaque(value)) if type(value) in (list, dict) else id(value)
 
 
 class Skeleton:
