@@ -91,7 +91,7 @@ CASES = {
         "sd15-full", "sd15", "fp32", (*_PEERS, "dynamic", "auto"), times_starts=True, has_convolutions=True
     ),
     "sd15-bf16": Case("sd15-full", "sd15", "bf16", (*_PEERS, "dynamic"), times_starts=True, has_convolutions=True),
-    "flux-fp32": Case("flux-slice", "flux", "fp32", (*_PEERS, "auto")),
+    "flux-fp32": Case("flux-slice", "flux", "fp32", (*_PEERS, "auto", "int8")),
     "flux-bf16": Case("flux-slice", "flux", "bf16", (*_PEERS, "dynamic", "int8")),
     "flux-fp8": Case("flux-slice", "flux", "bf16", ("core",), weight_dtype="fp8_e4m3fn_fast"),
     **{f"flux-{name}": Case("flux-slice", "flux", "fp32", (FLOATS,), packing=name) for name in _PACKINGS},

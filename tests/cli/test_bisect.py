@@ -79,6 +79,7 @@ def assert_report_stands_alone(report, folder):
     assert "Traceback" not in report and "<scratch>" not in report and str(Path.home()) not in report
 
 
+@pytest.mark.slow
 def test_bisect_finds_the_flag_the_pass_and_the_operation(kiln, tmp_path):
     folder = reproducer(tmp_path / "cache" / "reproducers", FLAGS)
     code, answer, progress = kiln("bisect", folder.name, "--json")

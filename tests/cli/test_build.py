@@ -20,6 +20,7 @@ DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
     ],
     ids=["flux-gfx942", "sd21-sm_86", "sd21-vulkan"],
 )
+@pytest.mark.slow
 def test_a_model_is_built_for_a_card_that_is_not_here(tmp_path, model, dtype, target, blocks, sign):
     install = Install(tmp_path)
     graph = workflow(model, size=64, steps=1, kiln={"backend": "auto"})

@@ -39,7 +39,7 @@ def test_every_gpu_test_is_a_part_and_one_of_each_kind_comes_first(tmp_path):
     assert len(tests) > len(functions) > 1
     assert {test.partition("[")[0] for test in ordered[: len(functions)]} == functions
     assert len({part.name for part in parts}) == len(parts)
-    assert [part.name for part in parts[:6]] == ["test-0", *(f"{case}-Kiln" for case in FULL)]
+    assert [part.name for part in parts[: len(FULL) + 1]] == ["test-0", *(f"{case}-Kiln" for case in FULL)]
 
 
 def test_a_model_larger_than_the_ram_is_skipped(tmp_path):

@@ -75,6 +75,7 @@ def assert_layers_keep_their_products(server, loader, backend, full_precision, m
             assert twins.compiled == 2 * (2 * 5 + 2 + 8), twins.report
 
 
+@pytest.mark.slow
 def test_layers_that_multiply_in_fp8_go_on_doing_so(server, backend):
     stock, inputs = fast_fp8(server)
     full_precision = server.render(loaded_by((stock, inputs), None, kiln=None, plain_branch=False, report=False)).latent

@@ -31,6 +31,7 @@ def tampered(shared, cold):
     return with_fault
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_with_a_controlnet_falls_back(tampered):
     server = tampered("if calls > 8: torch.empty(1 << 50)")
     plain = render_twins(server).assert_right_and_compiled()
@@ -124,6 +125,7 @@ def test_cancel_works_between_compiled_blocks(tampered, tmp_path):
     assert not any(job["state"] == "failed" and "nterrupt" in str(job) for job in server.status()["jobs"])
 
 
+@pytest.mark.slow
 def test_only_a_death_inside_an_artifact_quarantines_it(warm_cache, tmp_path):
     inside, deadly = tmp_path / "inside", tmp_path / "deadly"
     body = (

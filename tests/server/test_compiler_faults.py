@@ -134,6 +134,7 @@ def test_other_failures_are_told_apart(bench, fault, kind, words):
     assert [failure["kind"] for failure in bench.render().failures] == ["disk"] * (kind == "disk")
 
 
+@pytest.mark.slow
 def test_a_memory_cap_is_enforced_and_a_higher_one_tried(bench):
     bench.reset("", without=("SpatialTransformer", "ResBlock"))
     twins = bench.render(options={"memory_gb": 0.1})

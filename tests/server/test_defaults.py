@@ -111,6 +111,7 @@ def test_the_switch_changes_no_prompt_reaches_the_vae_and_is_remembered(warmed):
     assert share == 0 and np.array_equal(result.latent, eager)
 
 
+@pytest.mark.slow
 def test_a_cancelled_build_ends_at_once_and_the_next_run_asks_again(cold, tmp_path):
     cache = copy_cache(cold[0], tmp_path / "cache", without=["SpatialTransformer", "ResBlock"])
     with start_server(tmp_path, cache) as server:

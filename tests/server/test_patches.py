@@ -33,10 +33,12 @@ def assert_ran_as_in_eager(server):
         ("attention_override", 0.7, ""),
         ("instance_forward", 0.85, "another pack replaced forward on its FeedForward"),
         ("class_forward", 0.7, "another pack replaced FeedForward.forward"),
-        ("attention_function", 0.7, "another pack replaced the attention function"),
+        pytest.param("attention_function", 0.7, "another pack replaced the attention function", marks=pytest.mark.slow),
         pytest.param("torch_function", 0.6, "another pack replaced F.gelu", marks=pytest.mark.slow),
         ("hook", 0.85, "a hook is registered on its Linear"),
-        ("mid_step_forward", 0.9, "another pack replaced forward on its FeedForward"),
+        pytest.param(
+            "mid_step_forward", 0.9, "another pack replaced forward on its FeedForward", marks=pytest.mark.slow
+        ),
         ("step_cache", 0.99, ""),
         ("copies_options", 0.99, ""),
         ("copies_block", 0.99, ""),
@@ -138,6 +140,7 @@ def test_a_replaced_torch_function_is_followed_and_costs_no_artifact(server, cac
             assert "Tensor.__mul__ by patch_nodes" in operator.report
 
 
+@pytest.mark.slow
 def test_hypertile(server):
     tiles = "HyperTile", {"tile_size": 32, "swap_size": 1, "max_depth": 0, "scale_depth": False}
     twins = assert_patched(render_twins(server, after=[tiles]), render_twins(server), 0.7)

@@ -36,6 +36,7 @@ def test_another_checkpoint_compiles_nothing(server):
     assert second.compiles == 0
 
 
+@pytest.mark.slow
 def test_pytorch_attention_after_a_restart_needs_no_compiler(server, cache, tmp_path):
     for model in FAMILIES:
         render_twins(server, model)
@@ -87,7 +88,7 @@ def test_the_aotinductor_recipe_runs_too(tmp_path):
     [
         ("sd15", "SpatialTransformer", "outputs[0] = inputs[0] + (outputs[0] - inputs[0]) * 1.01"),
         # Flux's blocks overwrite their input, so one that does nothing looks right to a careless comparison.
-        ("flux", "SingleStreamBlock", "outputs[0] = inputs[0].clone()"),
+        pytest.param("flux", "SingleStreamBlock", "outputs[0] = inputs[0].clone()", marks=pytest.mark.slow),
         pytest.param("flux", "DoubleStreamBlock", "outputs[1] = outputs[1] * 1.001", marks=pytest.mark.slow),
         pytest.param("sdxl", "BasicTransformerBlock", "outputs[0] = outputs[0] * 1.001", marks=pytest.mark.slow),
     ],

@@ -32,6 +32,7 @@ def without_builds(tmp_path):
     return write
 
 
+@pytest.mark.slow
 def test_it_prints_the_report(server, without_builds):
     done = queue_workflow(server, without_builds())
     assert done.returncode == 0, done.stderr
