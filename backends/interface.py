@@ -46,6 +46,8 @@ class Recipe:
     """Whether its artifacts do nothing but launch kernels on torch's current stream, as a CUDA graph requires."""
     builds_without_card: bool = False
     """Whether it can build for an NVIDIA card from fake tensors and `Build.card`, in a process that sees no GPU."""
+    any_batch: bool = False
+    """Whether it takes a graph whose symbolic sizes may be 1, and records every assumption that they are not."""
 
 
 @dataclass(frozen=True)

@@ -32,9 +32,16 @@ _GPU_FLAGS = (
 )
 
 LADDERS = {
-    "cpu": (Recipe("wrapper", tuple(f"rewrite.{name}=true" for name in REWRITES)), Recipe("aoti")),
+    "cpu": (Recipe("wrapper", tuple(f"rewrite.{name}=true" for name in REWRITES), any_batch=True), Recipe("aoti")),
     "cuda": (
-        Recipe("wrapper", _GPU_FLAGS, tuning=_TUNING, replayable=True, builds_without_card=not torch.version.hip),
+        Recipe(
+            "wrapper",
+            _GPU_FLAGS,
+            tuning=_TUNING,
+            replayable=True,
+            builds_without_card=not torch.version.hip,
+            any_batch=True,
+        ),
         Recipe("aoti", tuning=_TUNING),
     ),
 }

@@ -171,7 +171,11 @@ class Candidate:
             "cut": None,
             "precision": self.config.key_parts["precision"],
         }
-        if self.config.shapes == "dynamic" and any(shape[0] is None for shape in keys.pattern_of(key) if shape[1:]):
+        if (
+            recipe.any_batch
+            and self.config.shapes == "dynamic"
+            and any(shape[0] is None for shape in keys.pattern_of(key) if shape[1:])
+        ):
             task["any_batch"] = True
         card = self.config.card if recipe.builds_without_card else None
         if card and (self.config.target or not self._remembered(key, WITHOUT_CARD)):

@@ -45,7 +45,7 @@ def test_an_example_is_built_in_the_background_and_its_cache_can_be_cleared(edit
     expect(jobs.locator("[data-state=running]")).to_contain_text("compile")
     photograph(editor, "building")
     settle(server)
-    expect(editor.node_text("state")).to_contain_text("The next run uses it")
+    expect(editor.node_text("state")).to_contain_text("The next run uses them")
 
     editor.history(editor.run())
     expect(editor.node_text("state")).to_contain_text("× ")

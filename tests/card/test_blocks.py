@@ -1,10 +1,15 @@
 """Whole GPU artifacts of ComfyUI's blocks, on the simulated card."""
 
+from dataclasses import replace
+
 import pytest
 import torch
+from torch.fx.experimental import _config as symbolic_config
 
 from card import blocks
 from card.device import ARCHITECTURES, Card
+from comfyui_kiln.contract.sizes import sizes_fit
+from comfyui_kiln.worker.size_guards import size_guards
 from inductor.programs import error
 
 pytestmark = pytest.mark.torch_internals
@@ -53,4 +58,26 @@ def test_split_sums_serve_sizes_far_from_the_one_that_was_traced(card):
         block = blocks.vae(height=height, width=width)
         (result,), _ = card.run(program, block.tensors)
         (expected,), _ = card.run(block.eager, block.tensors)
+        assert error(result, expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("make", "varying"),
+    [
+        (blocks.unet_res, ((0, 2, 3), (0,))),
+        pytest.param(blocks.unet_transformer, ((0, 2, 3), (0, 1)), marks=pytest.mark.slow),
+    ],
+    ids=["unet_res", "unet_transformer"],
+)
+def test_code_for_any_batch_is_right_wherever_its_guards_hold(card, make, varying):
+    block = replace(make(varying=varying), name=None)
+    with symbolic_config.patch(backed_size_oblivious=True):
+        program = card.load(block)
+    guards = size_guards(card.build(block).program, [tensor.shape for tensor in block.tensors[:2]], least=1)
+    others = [make(batch=batch, height=4, width=6) for batch in (1, 3)]
+    fitting = [other for other in others if sizes_fit(guards, [tensor.shape for tensor in other.tensors[:2]])]
+    assert others[1] in fitting
+    for other in fitting:
+        (result,), _ = card.run(program, other.tensors)
+        (expected,), _ = card.run(other.eager, other.tensors)
         assert error(result, expected) < 1e-5

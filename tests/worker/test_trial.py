@@ -61,8 +61,13 @@ def test_the_compilers_own_assumptions_leave_room_for_a_small_trial(tmp_path):
 @needs_cuda_torch
 @pytest.mark.parametrize(
     ("block", "fields"),
-    [("unet_residual", {}), ("unet_residual", {"cut": [2, 6]}), ("unet_transformer", {"precision": "int8"})],
-    ids=["convolutions", "a range for bisect", "int8"],
+    [
+        ("unet_residual", {}),
+        ("unet_residual", {"cut": [2, 6]}),
+        ("unet_transformer", {"precision": "int8"}),
+        ("unet_transformer", {"any_batch": True, "dynamic": [[0, 1, 2, 3], [0, 1, 2]]}),
+    ],
+    ids=["convolutions", "a range for bisect", "int8", "any batch"],
 )
 def test_other_kinds_of_build_need_no_card(tmp_path, block, fields):
     built_without_card(tmp_path, getattr(requests, block)(torch.bfloat16), **fields)
