@@ -107,6 +107,7 @@ class PagedCard(TorchDispatchMode):
         """As ComfyUI's dynamic patcher marks the layers that it loads."""
         for layer in filter(lambda module: hasattr(module, "comfy_cast_weights"), model.modules()):
             size = sum(-(-weight.nbytes // 1024) * 1024 for weight in layer.parameters())
+            size += 1024 * hasattr(layer.weight, "_params")  # A quantised weight's scale.
             layer.comfy_cast_weights, layer.seed_key, layer._pin_state = True, "layer", {"fast_disk": False}
             layer._v, layer._v_signature = self.pages.place(size), None
 
