@@ -19,6 +19,7 @@ def read_metrics(server):
     return {sample[1] + sample[2]: int(sample[3]) for sample in samples}
 
 
+@pytest.mark.slow
 def test_the_metrics_follow_a_render(server):
     if has_gpu():
         pytest.skip("TensorRT may work on this machine")

@@ -124,7 +124,10 @@ def test_an_importer_that_segfaults_takes_only_the_worker(bench):
     assert "segmentation fault (SIGSEGV)" in twins.report
 
 
-@pytest.mark.parametrize(("fault", "kind", "words"), [("refuse", "compiler", "refuses"), ("disk", "disk", "No space")])
+@pytest.mark.parametrize(
+    ("fault", "kind", "words"),
+    [("refuse", "compiler", "refuses"), pytest.param("disk", "disk", "No space", marks=pytest.mark.slow)],
+)
 def test_other_failures_are_told_apart(bench, fault, kind, words):
     bench.reset(fault)
     twins = bench.render()

@@ -37,6 +37,8 @@ def warmed(tmp_path_factory):
         eager = server.render(graph).latent
         assert server.status()["calls"] == {"compiled": 0, "eager": 0}
         server.post("/kiln/apply/everywhere")
+        # Its steps sleep, which keeps the queue busy and leaves the processor to the worker.
+        graph = workflow(**SMALL, steps=2, after=[patch("dear_first_steps", 0.5)])
         prompts = [server.queue(graph)]
         while not (jobs := server.status()["jobs"]) or any(map(is_needed_and_open, jobs)):
             prompts.append(server.queue(graph))

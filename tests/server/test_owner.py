@@ -13,6 +13,7 @@ from support.twins import open_jobs, render_twins, settle, twin_workflow, wait_f
 AWKWARD = "Jörg's (new) 模型 & $HOME #1"
 
 
+@pytest.mark.slow
 def test_every_setting_shows_its_effect_and_origin_in_folders_of_any_name(cold, tmp_path):
     folder, cache, temp = (tmp_path / f"{name} {AWKWARD}" for name in ("comfy", "cache", "temp"))
     copy_cache(cold[0], cache, without=["SpatialTransformer"])

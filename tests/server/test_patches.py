@@ -108,6 +108,7 @@ def test_an_unrelated_option_compiles_nothing(server, kiln):
     assert render_twins(server, kiln=kiln, after=[patch("unrelated_option")]).assert_right_and_compiled().compiles == 0
 
 
+@pytest.mark.slow
 def test_sage_attention_by_flag_is_called_from_compiled_blocks(server, cache, tmp_path, kiln):
     exact = render_twins(server, kiln=kiln)
     with start_server(tmp_path, cache, flags=["--use-sage-attention"], env={"PYTHONPATH": SAGE}) as sage:

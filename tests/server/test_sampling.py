@@ -10,7 +10,7 @@ from support.injection import copy_cache, entries, tamper
 from support.servers import patch, start_server, warnings
 from support.twins import TOLERANCE, node_texts, open_jobs, render_twins, settle
 
-FAMILIES = ["sd15", "sdxl", "flux"]
+FAMILIES = ["sd15", "sdxl", pytest.param("flux", marks=pytest.mark.slow)]
 STATIC = {"shapes": "static"}
 
 
