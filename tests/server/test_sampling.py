@@ -10,7 +10,7 @@ from support.injection import copy_cache, entries, tamper
 from support.servers import patch, start_server, warnings
 from support.twins import TOLERANCE, node_texts, open_jobs, render_twins, settle
 
-FAMILIES = ["sd15", "sdxl", pytest.param("flux", marks=pytest.mark.slow)]
+FAMILIES = ["sd15", "sdxl", "flux"]
 STATIC = {"shapes": "static"}
 
 
@@ -24,7 +24,7 @@ def test_a_cold_cache_is_built_in_a_child(cold):
     assert state["compilers"] == []
 
 
-@pytest.mark.parametrize("model", FAMILIES)
+@pytest.mark.parametrize("model", ["sd15", "sdxl", pytest.param("flux", marks=pytest.mark.slow)])
 def test_the_latent_is_eagers(server, model):
     render_twins(server, model).assert_right_and_compiled()
 
