@@ -17,7 +17,7 @@ from locations import GENERATED, PACK_ROOT, comfyui_path
 
 # Only a Python that runs ComfyUI has all of these.
 NEEDED = ("torch", "torchsde", "aiohttp", "numpy", "psutil", "safetensors")
-PARTS = ("tests", "flux", "sd15", "sdxl", "wan", "vae")
+PARTS = ("tests", "flux", "sd15", "sdxl", "wan", "vae", "int8", "convrot", "fp8", "gguf")
 
 
 def parse_arguments() -> argparse.Namespace:
