@@ -1,9 +1,8 @@
 """The panel's switch for the setting `apply`. It has a file of its own, so that the owner's is never rewritten."""
 
-import json
 from pathlib import Path
 
-from .. import patient_files
+from ..contract import messages
 from .json_files import JsonFileError, read_json
 from .settings import APPLY, Settings
 
@@ -31,9 +30,7 @@ class ApplySwitch:
     def set(self, value: str) -> None:
         """Raises OSError if it cannot be remembered, and then changes nothing."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        partial = self._path.with_suffix(".part")
-        partial.write_text(json.dumps({"version": SWITCH_FORMAT, "apply": value}), encoding="utf-8")
-        patient_files.replace(partial, self._path)
+        messages.write(self._path, {"version": SWITCH_FORMAT, "apply": value})
         self._take(value)
 
     def _take(self, value: str) -> None:
