@@ -1,8 +1,12 @@
 """The compilers Kiln can use. Each lives in one folder: `backend.py` for the server, `build.py` for the worker."""
 
 import importlib
+from typing import TYPE_CHECKING
 
-from .interface import Backend, Build, Builder, Handle, Missing, Program, Recipe, UnsupportedError
+from .interface import Backend, Build, Builder, Drafting, Handle, Missing, Program, Recipe, UnsupportedError
+
+if TYPE_CHECKING:
+    import torch
 
 NAMES = ("inductor", "iree", "tensorrt")
 LIKELIEST_FIRST = ("inductor", "iree")
@@ -21,6 +25,7 @@ __all__ = [
     "UnsupportedError",
     "backend",
     "builder",
+    "draft",
     "recipe_names",
 ]
 
@@ -29,6 +34,11 @@ def backend(name: str) -> Backend:
     """The half of a backend that is safe to import in the server."""
     found: Backend = importlib.import_module(f".{name}.backend", __name__).BACKEND
     return found
+
+
+def draft(name: str, device: "torch.device") -> Recipe | None:
+    found = backend(name)
+    return found.draft(device) if isinstance(found, Drafting) else None
 
 
 def recipe_names(name: str) -> list[str]:

@@ -105,6 +105,18 @@ class Advising(Protocol):
         """What should be mended, and yet is no reason to leave builds untried. The doctor shows it."""
 
 
+@runtime_checkable
+class Drafting(Protocol):
+    """A backend may be this too."""
+
+    def draft(self, device: torch.device) -> Recipe | None:
+        """A recipe that builds in a fraction of the time, and whose code is seldom slower than eager.
+
+        Its artifacts serve a sampler that waits, until those of the ladder are there. They are never timed, and a
+        builder that raises for a graph only makes the sampler wait for the ladder.
+        """
+
+
 class UnsupportedError(Exception):
     """The backend cannot serve this device or target. The text tells users why."""
 

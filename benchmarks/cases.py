@@ -14,15 +14,14 @@ class Contender:
     """A peer's node."""
     cpu_only: bool = False
     gpu_only: bool = False
+    keeps_drafts: bool = False
+    """Whether the builds that would replace its drafts are held back."""
     loads_floats: bool = False
     """Whether it takes the bf16 file in place of a case's quantised one."""
 
 
 def _kiln(name: str, backend: str, gpu_only: bool = False, **options: str) -> Contender:
-    # With on_failure=error a failed build ends the measurement, instead of timing ComfyUI against itself.
-    return Contender(
-        name, {"backend": backend, "mode": "wait", "on_failure": "error"}, options or None, gpu_only=gpu_only
-    )
+    return Contender(name, {"backend": backend, "mode": "wait"}, options or None, gpu_only=gpu_only)
 
 
 EAGER, KILN, FLOATS = "eager", "inductor", "floats"
@@ -43,6 +42,7 @@ CONTENDERS = {
         _kiln("dynamic", "inductor", shapes="dynamic"),
         _kiln("high", "inductor", gpu_only=True, effort="high"),
         _kiln("int8", "inductor", precision="int8"),
+        replace(_kiln("draft", "inductor"), keeps_drafts=True, cpu_only=True),
         replace(_kiln(FLOATS, "inductor"), loads_floats=True),
     )
 }
@@ -88,10 +88,10 @@ class Case:
 
 CASES = {
     "sd15-fp32": Case(
-        "sd15-full", "sd15", "fp32", (*_PEERS, "dynamic", "auto"), times_starts=True, has_convolutions=True
+        "sd15-full", "sd15", "fp32", (*_PEERS, "dynamic", "auto", "draft"), times_starts=True, has_convolutions=True
     ),
     "sd15-bf16": Case("sd15-full", "sd15", "bf16", (*_PEERS, "dynamic"), times_starts=True, has_convolutions=True),
-    "flux-fp32": Case("flux-slice", "flux", "fp32", (*_PEERS, "auto", "int8")),
+    "flux-fp32": Case("flux-slice", "flux", "fp32", (*_PEERS, "auto", "int8", "draft")),
     "flux-bf16": Case("flux-slice", "flux", "bf16", (*_PEERS, "dynamic", "int8")),
     "flux-fp8": Case("flux-slice", "flux", "bf16", ("core",), weight_dtype="fp8_e4m3fn_fast"),
     **{f"flux-{name}": Case("flux-slice", "flux", "fp32", (FLOATS,), packing=name) for name in _PACKINGS},

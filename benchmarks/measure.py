@@ -19,6 +19,7 @@ from harness import (
     ServerError,
     compiled_share,
     has_gpu,
+    job_failures,
     relative_error,
     workflow,
 )
@@ -26,6 +27,7 @@ from harness.graphs import vae_workflow
 
 NODES = Path(__file__).with_name("benchmark_nodes.py")
 _NEW_WIDTH = 64
+_UNTIMED_SEED = 1 << 20
 _HOST_BOUND_SIZE, _HOST_BOUND_STEPS = 32, 50
 
 
@@ -57,6 +59,8 @@ class Figures:
     compiled_share: float | None = None
     peak_bytes: dict[str, int] = field(default_factory=dict)
     first_picture_s: dict[str, float] = field(default_factory=dict)
+    all_built_s: float | None = None
+    """From queueing the cold picture until the builds that follow it have ended too."""
     failure: str = ""
 
 
@@ -120,13 +124,30 @@ class _Side:
         return self.server.wait(prompt).checked(), seconds
 
     def first_picture(self, name: str, wider: int = 0) -> None:
+        if self._contender.keeps_drafts:
+            self.server.post("/harness/keep_worker")
+        started = time.perf_counter()
         self.figures.first_picture_s[name] = self.render(self.graph(wider=wider))[1]
         print(f"  {self.figures.name}, first picture, {name}: {self.figures.first_picture_s[name]:.1f} s", flush=True)
-        if self._contender.kiln is not None:
-            # `auto` goes on to try the other backends.
-            while any(job["state"] in ("queued", "running") for job in self.server.status()["jobs"]):
-                time.sleep(0.5)
-            self._built = self.server.status()
+        if self._contender.kiln is None:
+            return
+        if not self._contender.keeps_drafts:
+            self._settle()
+            if name == "cold":
+                self.figures.all_built_s = time.perf_counter() - started
+                # The code that replaces drafts is compared with eager in its first run, and `auto` then tries others.
+                self.render(self.graph(seed=_UNTIMED_SEED))
+                self._settle()
+        self._built = self.server.status()
+        # Otherwise this would time ComfyUI against itself.
+        if failures := job_failures(self._built):
+            raise RenderError(failures[0])
+        if not self._built["calls"]["compiled"]:
+            raise RenderError(self.server.get("/kiln/models")["report"])
+
+    def _settle(self) -> None:
+        while any(job["state"] in ("queued", "running") for job in self.server.status()["jobs"]):
+            time.sleep(0.5)
 
     def timed(self, seed: int) -> tuple[Result, list[float]]:
         result, whole = self.render(self.graph(self._settings.steps, seed))

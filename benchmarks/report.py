@@ -17,6 +17,7 @@ _LABELS = {
     "auto": "Kiln auto",
     "dynamic": "Kiln inductor, dynamic",
     "high": "Kiln inductor, high effort",
+    "draft": "Kiln inductor, drafts only",
     "int8": "Kiln inductor, int8",
     "floats": "Kiln inductor, on the bf16 file",
     "core": "TorchCompileModel",
@@ -71,12 +72,18 @@ def _markdown(measurements: Sequence[Measurement], settings: Settings, hardware:
         _table(_COLUMNS, [_cells(entry, row) for entry, row in rows if not row.failure]),
     ]
     starts = [
-        [entry.case, _label(row), *(f"{seconds:.1f} s" for seconds in row.first_picture_s.values())]
+        [
+            entry.case,
+            _label(row),
+            *(f"{seconds:.1f} s" if seconds else "" for seconds in (*row.first_picture_s.values(), row.all_built_s)),
+        ]
         for entry, row in rows
         if len(row.first_picture_s) > 1 and not row.failure
     ]
     if starts:
-        sections.append(_table(("Case", "First picture", "Cold", "After a restart", "At a new size"), starts))
+        sections.append(
+            _table(("Case", "First picture", "Cold", "After a restart", "At a new size", "All built"), starts)
+        )
     sections += [f"{_label(row)} could not run {entry.case}: {row.failure}" for entry, row in rows if row.failure]
     return "\n\n".join(sections)
 

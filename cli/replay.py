@@ -67,6 +67,8 @@ class Replay:
             recipes = [known.name for known in backend.recipes(device, self.task["target"])]
         except backends.UnsupportedError as error:
             raise CommandError(f"The reproducer cannot run here: {error}") from error
+        if draft := backends.draft(name, device):
+            recipes.append(draft.name)
         if recipe not in recipes:
             hint = f'did you mean "{nearest(recipe, recipes)}"?'
             raise CommandError(f'The reproducer names the recipe "{recipe}", which {name} does not have; {hint}')

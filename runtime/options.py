@@ -41,6 +41,8 @@ class NodeOptions:
     on_failure: str = ON_FAILURE[0]
     options: Options | None = None
     node_id: str | None = field(default=None, compare=False)
+    needs_final_code: bool = False
+    """Whether the run is there to measure the backend, so that a draft will not do."""
 
     @property
     def is_off(self) -> bool:
@@ -50,6 +52,12 @@ class NodeOptions:
     @property
     def waits(self) -> bool:
         return self.mode == "wait"
+
+    @property
+    def takes_drafts(self) -> bool:
+        """Not if a failed build must end this very prompt, or a cold run must have the bits of a warm one."""
+        is_static = self.options is not None and self.options.shapes == "static"
+        return self.waits and self.on_failure != "error" and not (is_static or self.needs_final_code)
 
     @property
     def lowers_precision(self) -> bool:

@@ -45,6 +45,8 @@ LADDERS = {
         Recipe("aoti", tuning=_TUNING),
     ),
 }
+# The other form of GELU is faster only where it is fused.
+_DRAFT = Recipe("draft", tuple(f"rewrite.{name}=true" for name in REWRITES if name != "gelu"), any_batch=True)
 
 
 def _recipes_for(target: str) -> list[Recipe]:
@@ -74,6 +76,10 @@ class InductorBackend:
                 return [recipe for recipe in LADDERS["cuda"] if recipe.name != "wrapper"]
         return LADDERS[device.type]
 
+    def draft(self, device: torch.device) -> Recipe | None:
+        """On a GPU the gain is in fusing, which a draft leaves out."""
+        return _DRAFT if device.type == "cpu" and processor.this_processor().is_x86 else None
+
     def probe(self, device: torch.device, recipe: str) -> list[Missing]:
         return toolchain.missing_tools(device, recipe)
 
@@ -101,9 +107,7 @@ class InductorBackend:
         return parts
 
     def load(self, folder: Path, handle: Handle, device: torch.device) -> Program:
-        if handle["recipe"] == "wrapper":
-            return load_wrapper(folder, handle, device)
-        return load_aoti(folder, handle, device)
+        return (load_aoti if handle["recipe"] == "aoti" else load_wrapper)(folder, handle, device)
 
     def workspace_bytes(self, device: torch.device) -> int:
         return 0

@@ -8,12 +8,10 @@ from torch._inductor import config
 
 from ...contract.card import typical_card
 from ..interface import Build, Handle
-from .aoti_build import build_aoti
+from .draft_build import build_draft
 from .flags import parse_flags
 from .processor import this_processor
 from .settings import inductor_settings
-from .without_card import compiling_for
-from .wrapper_build import build_wrapper
 
 _MOST_VECTORS = 32
 
@@ -31,8 +29,17 @@ def build(job: Build) -> Handle:
         # A time embedding may round its frequencies on purpose, and Inductor would leave that rounding out.
         settings.setdefault("emulate_precision_casts", True)
     with _hardware(job), torch.no_grad(), config.patch(settings), autograd_config.patch(enable_autograd_cache=False):
-        handle = build_wrapper(job, flags.rewrites, is_planned) if job.recipe == "wrapper" else build_aoti(job)
-    return {"recipe": job.recipe, **handle}
+        return {"recipe": job.recipe, **_by_recipe(job, flags.rewrites, is_planned)}
+
+
+def _by_recipe(job: Build, rewrites: list[str], is_planned: bool) -> Handle:
+    if job.recipe == "draft":
+        return build_draft(job, rewrites)
+    # Importing Inductor's compiler takes longer than several drafts.
+    from .aoti_build import build_aoti
+    from .wrapper_build import build_wrapper
+
+    return build_wrapper(job, rewrites, is_planned) if job.recipe == "wrapper" else build_aoti(job)
 
 
 def _hardware(job: Build) -> contextlib.AbstractContextManager[None]:
@@ -41,6 +48,8 @@ def _hardware(job: Build) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
     if not job.inputs[0].is_cuda:
         raise ValueError(f"a graph for {card['name']} must be traced on fake CUDA tensors")
+    from .without_card import compiling_for
+
     return compiling_for(card, job.inputs[0].device.index)
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -78,6 +79,11 @@ class Compiler(ThreadPoolExecutor):
         folder = Path(cache_dir(), "kiln", hashlib.sha256(identity.encode()).hexdigest()[:24])
         draft = cpp_builder.CppBuilder(f"draft{os.getpid()}", main, options)
         return self.submit(_compile, draft, files, folder / final.get_target_file_path())
+
+
+def copy_library(built: Path, folder: Path, stem: str) -> str:
+    """Into an artifact's folder. Returns its name there."""
+    return shutil.copyfile(built, folder / (stem + built.suffix)).name
 
 
 def _compile(draft: cpp_builder.CppBuilder, files: Mapping[str, str], target: Path) -> Path:

@@ -30,7 +30,7 @@ def inductor_settings(recipe: str) -> dict[str, Any]:
     settings: dict[str, Any] = dict(_COMMON)
     if recipe == "wrapper":
         settings |= _WRAPPER
-    else:
+    elif recipe == "aoti":
         settings["aot_inductor.compile_wrapper_opt_level"] = "O0"  # the wrapper only calls kernels
         settings["aot_inductor.precompile_headers"] = False  # they take longer than a build, and stay in /tmp for good
     if this_processor().is_x86:

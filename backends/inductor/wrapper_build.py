@@ -1,7 +1,6 @@
 """The `wrapper` recipe: Inductor's Python wrapper beside its prebuilt kernels."""
 
 import copy
-import shutil
 from collections.abc import Collection
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 
 from ..interface import Build, Handle
-from .cpp import Compiler
+from .cpp import Compiler, copy_library
 from .cpu.library import compile_kernels
 from .cpu.rewrites import rewrite
 from .flags import REWRITES
@@ -70,8 +69,8 @@ def build_wrapper(job: Build, rewrites: Collection[str], is_planned: bool = True
         (job.folder / WRAPPER_FILE).write_text(python, encoding="utf-8")
         return {
             "kernels": source.kernels,
-            "fused": fused and _copy_library(fused.result(), job.folder, "fused"),
-            "tuned": tuned and _copy_library(tuned.result(), job.folder, "tuned"),
+            "fused": fused and copy_library(fused.result(), job.folder, "fused"),
+            "tuned": tuned and copy_library(tuned.result(), job.folder, "tuned"),
             "binaries": [*(binary for binary, _ in on_gpu), *int8.binaries],
         }
 
@@ -97,7 +96,3 @@ def _lower(graph: torch.fx.GraphModule, folder: Path) -> WrapperSource:
     dtypes = {buffer.get_name(): str(buffer.get_dtype()) for buffer in lowering.buffers if buffer.has_tensor_output()}
     provided = {*wrapper_globals(), *lowering.constants, "kiln_int8_product", "kiln_int8_fastest"}
     return split_module(generated, provided, gpu_kernels, dtypes)
-
-
-def _copy_library(built: Path, folder: Path, stem: str) -> str:
-    return shutil.copyfile(built, folder / (stem + built.suffix)).name

@@ -7,6 +7,8 @@ import symtable
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+from torch.fx import Graph
+
 from .cpu.calls import NAMESPACE
 
 _TUNED_OP = re.compile(rf"torch\.ops\.{NAMESPACE}\.(\w+)\.default\(")
@@ -53,9 +55,24 @@ def split_module(
     python = _PYTHON_OP.sub(r"kiln_\1(", python)
     for name in triton:
         python = python.replace(f"{name}.run(", f"{name}(")
-    if unknown := _globals_read(python) - {NAMESPACE, *kernels, *triton, *provided_names, *vars(builtins)}:
-        raise NotImplementedError(f"Inductor's wrapper needs {', '.join(sorted(unknown))}, which Kiln does not provide")
+    _require_names(python, {*kernels, *triton, *provided_names})
     return WrapperSource(python, "\n".join(cpp), kernels, triton)
+
+
+def from_graph(graph: Graph, provided_names: Collection[str]) -> str:
+    """A `call(inputs)` that runs the graph's ops one by one. Raises as `split_module` does."""
+    forward = next(node for node in ast.parse(graph.python_code("self").src).body if isinstance(node, ast.FunctionDef))
+    call = ast.parse(f"def call(inputs): [{', '.join(each.arg for each in forward.args.args[1:])}] = inputs").body[0]
+    assert isinstance(call, ast.FunctionDef)
+    call.body += forward.body
+    python = _TUNED_OP.sub(rf"{NAMESPACE}.\1(", ast.unparse(call)) + "\n"
+    _require_names(python, provided_names)
+    return python
+
+
+def _require_names(python: str, provided_names: Collection[str]) -> None:
+    if unknown := _globals_read(python) - {NAMESPACE, *provided_names, *vars(builtins)}:
+        raise NotImplementedError(f"Inductor's wrapper needs {', '.join(sorted(unknown))}, which Kiln does not provide")
 
 
 def _without_device_guard(statement: ast.stmt) -> list[ast.stmt]:

@@ -79,7 +79,11 @@ class Board:
 
     def end_run(self, address: str | None, result: str) -> None:
         with self._lock:
-            self._card(address).result = result
+            card = self._card(address)
+            card.result = result
+            if not all(each.has_ended for each in card.builds):
+                # The sampler has had its drafts, and the count starts with the builds that follow them.
+                card.builds = [each for each in card.builds if not (each.is_waited and each.has_ended)]
             self._refresh(address)
 
     def add(self, request: BuildRequest, address: str | None) -> None:

@@ -82,8 +82,8 @@ class BuildRequest:
     """Whether an entry that has appeared in the store meanwhile makes the build needless."""
     other_keys: Sequence[Key] = ()
     """Under which such an entry may appear too."""
-    is_guess: bool = False
-    """Whether it is for a call that has not been seen, and that the block may refuse."""
+    is_optional: bool = False
+    """Whether it is a draft, or for a call that has not been seen. That the block refuses it is then no failure."""
     why: str = ""
     """What changed since an earlier build of this region."""
     wants_timing: bool = False

@@ -102,8 +102,8 @@ class JobRunner:
         answer = self._in_worker(request, attempt.task, deadline_s, must_stop)
         if answer.kind == "cancelled":
             return JobResult(_Kind.INTERRUPTED)
-        if request.is_guess and (answer.kind == "compiler" or "declined" in answer.record):
-            # A real call must get a build of its own, so nothing is kept.
+        if request.is_optional and (answer.kind == "compiler" or "declined" in answer.record):
+            # The build that counts must find out for itself, so nothing is kept.
             return JobResult(_Kind.DONE)
         if answer.kind is not None:
             return self._book_failure(request, attempt, answer, answer.kind)
@@ -231,8 +231,9 @@ class JobRunner:
         ) and self.automatic_cap() - other.idle_bytes < request.least_ram_bytes:
             self._stop(not is_without_card)
         worker = self._workers.get(is_without_card)
-        # A process cannot raise its priority again.
-        if worker is None or not worker.alive or worker.setup != setup or (worker.low_priority and is_waited):
+        # A process cannot raise its priority again, and a build in the background must give way to a sampler.
+        is_misplaced = worker is not None and worker.low_priority == is_waited and (is_waited or not request.to_run)
+        if worker is None or not worker.alive or worker.setup != setup or is_misplaced:
             self._stop(is_without_card)
             backend_cache = self._cache.own.root / "backends"
             worker = WorkerProcess(setup, self._temp, low_priority=not is_waited, backend_cache=backend_cache)

@@ -50,7 +50,8 @@ def compare_backends(
     eager = Contender(EAGER, plain)
 
     def built(name: str, backend: str, chosen: Options | None) -> Contender:
-        contender = Contender(name, wrap_model(plain, NodeOptions(backend, "wait", options=chosen, node_id=node_id)))
+        node = NodeOptions(backend, "wait", options=chosen, node_id=node_id, needs_final_code=True)
+        contender = Contender(name, wrap_model(plain, node))
         _build(contender, backend, positive, latent, cfg)
         return contender
 

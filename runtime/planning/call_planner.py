@@ -206,7 +206,7 @@ class CallPlanner:
                 if waits:
                     return Wait(self._timings[artifact])
         if not timed:
-            return Eager(reason)
+            return Eager(reason, awaited=next((each for each in self._timings.values() if not each.has_ended), None))
         best = max(timed, key=timed.__getitem__)
         if timed[best] >= _WORTH_USING:
             return self._adopt(best, ready[best], timed[best])

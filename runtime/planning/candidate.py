@@ -87,7 +87,7 @@ class Candidate:
         if other.obstacle() or other.find(options).artifact or other.attempts()[0] != other._ladder()[0]:
             return None
         request = other.build_request(options, names, "another batch or cfg may follow")
-        request.attempts, request.other_keys, request.is_guess = request.attempts[:1], [self._key], True
+        request.attempts, request.other_keys, request.is_optional = request.attempts[:1], [self._key], True
         return request
 
     def count_run(self) -> int:

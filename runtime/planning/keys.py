@@ -118,14 +118,17 @@ def at_other_batch(request: Request) -> Request | None:
 
 def explain_rebuild(key: Key, request: Request, names: list[str], others: Iterable[Key]) -> str:
     """How this call differs from the most similar one that was built, as in "text length 77 → 154"."""
-    same_block = [
-        other
-        for other in others
-        if all(other.parts.get(part) == key.parts[part] for part in ("configuration", "backend")) and other != key
-    ]
+    same_block = [other for other in others if other != key and _is_same_block(key, other)]
     explanations = [_changes(key, other, request, names) for other in same_block]
     fewest = sorted((changes for changes in explanations if changes), key=len)[:1]
     return ", ".join(*fewest) if fewest else ""
+
+
+def _is_same_block(key: Key, other: Key) -> bool:
+    """Weights of the same types in other shapes are those of a wider or narrower block."""
+    differences = key.differences(other).keys()
+    is_other_width = "weights" in differences and "weight types" not in differences
+    return not (is_other_width or differences & {"configuration", "backend", "draft"})
 
 
 def _changes(key: Key, other: Key, request: Request, names: list[str]) -> list[str]:

@@ -15,7 +15,7 @@ class _Settled:
     applies: Callable[[Options], bool] = field(default=lambda _: True, kw_only=True, compare=False)
     """Whether it still holds for a later call of the run, which has these `transformer_options`."""
     awaited: BuildRequest | None = field(default=None, kw_only=True, compare=False)
-    """The build for want of which the call runs in eager."""
+    """The build or timing for want of which the call runs in eager."""
     rivals: Mapping[str, Callable[[], bool]] = field(default_factory=dict, kw_only=True, compare=False)
     """What `auto` could try besides. Each tells whether it is the fastest here, and asks for what it takes to know."""
 

@@ -21,6 +21,7 @@ from . import keys
 from .backend_config import BackendConfig, backend_configs
 from .call_planner import CallPlanner, CallSite
 from .candidate import Candidate, Records
+from .drafts import Draft, DraftFirst, draft_config, is_heavy
 
 _RUNS_BEFORE_EXACT_SIZES = 3
 
@@ -37,6 +38,7 @@ class Planner:
         for key in (*records.library.keys(), *queue.requested_keys()):
             self._known_keys[key.parts.get("configuration")].append(key)
         self._builds: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._is_drafting = False
 
     def configs(self, device: torch.device) -> list[BackendConfig]:
         if device not in self._configs:
@@ -50,7 +52,7 @@ class Planner:
             return None
         return lambda packing: packing.rounds_input or not self._node.lowers_precision
 
-    def for_call(self, cls: type, position: str, block: Block, call: Call) -> CallPlanner:
+    def for_call(self, cls: type, position: str, block: Block, call: Call) -> CallPlanner | DraftFirst:
         """For a kind of call that this run has not seen."""
         request: Request = {
             "region": cls.__name__,
@@ -89,7 +91,18 @@ class Planner:
             is_usual_size,
         )
         misses = self._records.library.misses if self._settings.mode == "cache-only" else None
-        return CallPlanner(self._node, self._queue, everyone, candidates, site, misses)
+        planner = CallPlanner(self._node, self._queue, everyone, candidates, site, misses)
+        # One real build would cost the wait for the compiler's start, so the light blocks of a heavy model come along.
+        self._is_drafting |= self._node.takes_drafts and is_heavy(request)
+        if not (self._is_drafting and (config := draft_config(configs, self._settings))):
+            return planner
+        draft = Draft(self._records, config, request, block.attributes, known_keys)
+        uncounted = replace(site, builds=Counter())
+        return DraftFirst(
+            CallPlanner(replace(self._node, mode="background"), self._queue, everyone, candidates, site, None),
+            CallPlanner(replace(self._node, backend=config.name), self._queue, [config], [draft], uncounted, None),
+            planner,
+        )
 
     def _candidates(
         self, configs: list[BackendConfig], request: Request, block: Block, known_keys: list[Key]

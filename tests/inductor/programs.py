@@ -73,6 +73,7 @@ def shape_env(program):
 
 
 def build(program, inputs, recipe, folder, owner_flags=(), target=None):
-    (rung,) = (rung for rung in BACKEND.recipes(inputs[0].device) if rung.name == recipe)
+    device = inputs[0].device
+    (rung,) = (rung for rung in (*BACKEND.recipes(device), BACKEND.draft(device)) if rung and rung.name == recipe)
     job = backends.Build(program, inputs, recipe, [*rung.flags, *owner_flags], folder, lambda stage: None, target)
     return json.loads(json.dumps(backends.builder("inductor")(job)))

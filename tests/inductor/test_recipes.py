@@ -11,7 +11,7 @@ import torch
 from torch._inductor.exc import CppCompileError
 from torch.nn import functional
 
-from comfyui_kiln.backends import UnsupportedError
+from comfyui_kiln.backends import Build, UnsupportedError, builder
 from comfyui_kiln.backends.attention import as_sdpa, attention
 from comfyui_kiln.backends.inductor.cpp import Compiler
 from comfyui_kiln.backends.inductor.cpu import calls
@@ -25,6 +25,8 @@ from inductor.programs import BACKEND, BLOCK_DYNAMIC, CPU, block, block_inputs, 
 from support.pack import PACK_ROOT
 
 pytestmark = pytest.mark.torch_internals
+
+DRAFT = ["draft"] * this_processor().is_x86
 
 
 class Artifact(NamedTuple):
@@ -40,7 +42,7 @@ def built():
     return {}
 
 
-@pytest.fixture(params=["wrapper", "aoti"])
+@pytest.fixture(params=["wrapper", "aoti", *DRAFT])
 def artifact(request, built, tmp_path, comfyui):
     """`block` with symbolic sizes, built once per recipe."""
     if request.param not in built:
@@ -150,7 +152,8 @@ def test_bf16_with_fp8_weights(tmp_path):
         program([inputs[0].contiguous(memory_format=torch.channels_last), *inputs[1:]])
 
 
-def test_a_mask_and_int8_at_unseen_sizes(tmp_path, comfyui):
+@pytest.mark.parametrize("recipe", ["wrapper", *DRAFT])
+def test_a_mask_and_int8_at_unseen_sizes(tmp_path, comfyui, recipe):
     def layer(rows, mask, matrix):
         heads = functional.linear(rows, matrix).unflatten(2, (2, -1)).transpose(1, 2)
         return [(attention if torch.compiler.is_exporting() else as_sdpa)(heads, heads, heads, mask, None, False)]
@@ -161,7 +164,7 @@ def test_a_mask_and_int8_at_unseen_sizes(tmp_path, comfyui):
     inputs = layer_inputs(2, 20)
     program = export(layer, inputs, [(0, 1), (0, 2), ()])
     copies = lower_precision(program, "int8")
-    loaded = Artifact(tmp_path, build(program, with_int8_copies(inputs, copies), "wrapper", tmp_path)).load()
+    loaded = Artifact(tmp_path, build(program, with_int8_copies(inputs, copies), recipe, tmp_path)).load()
 
     def run(tensors):
         return loaded(with_int8_copies(tensors, copies))
@@ -171,6 +174,13 @@ def test_a_mask_and_int8_at_unseen_sizes(tmp_path, comfyui):
         assert 1e-4 < worst_error(run, layer, layer_inputs(*sizes)) < 3e-2
 
 
+def test_a_graph_with_no_heavy_op_gets_no_draft(tmp_path):
+    inputs = [torch.randn(4, 8)]
+    job = Build(export(lambda rows: [rows.sin()], inputs), inputs, "draft", [], tmp_path, lambda stage: None)
+    with pytest.raises(NotImplementedError, match="only repeat"):
+        builder("inductor")(job)
+
+
 def test_flags_turn_the_rewrites_off(tmp_path, comfyui):
     inputs, flags = block_inputs(), [f"rewrite.{name}=false" for name in REWRITES]
     artifact = Artifact(tmp_path, build(export(block, inputs), inputs, "wrapper", tmp_path, flags))
@@ -178,12 +188,13 @@ def test_flags_turn_the_rewrites_off(tmp_path, comfyui):
     assert worst_error(artifact.load(), block, inputs) < 1e-5
 
 
-def test_a_view_that_relies_on_a_channels_last_convolution(tmp_path):
+@pytest.mark.parametrize("recipe", ["wrapper", *DRAFT])
+def test_a_view_that_relies_on_a_channels_last_convolution(tmp_path, recipe):
     def project(pixels, filters):
         return [functional.conv2d(pixels.permute(0, 3, 1, 2), filters).permute(0, 2, 3, 1).view(-1, 12)]
 
     inputs = [torch.randn(2, 5, 6, 8), weight(12, 8, 1, 1)]
-    artifact = Artifact(tmp_path, build(export(project, inputs), inputs, "wrapper", tmp_path))
+    artifact = Artifact(tmp_path, build(export(project, inputs), inputs, recipe, tmp_path))
     assert bool(artifact.handle["tuned"]) == this_processor().is_x86
     assert worst_error(artifact.load(), project, inputs) < 1e-5
 

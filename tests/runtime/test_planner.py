@@ -24,7 +24,8 @@ from comfyui_kiln.runtime.builds.retry import Retry
 from comfyui_kiln.runtime.builds.worker_process import Answer
 from comfyui_kiln.runtime.dispatch.rivals import try_rivals
 from comfyui_kiln.runtime.dispatch.tally import Tally
-from comfyui_kiln.runtime.options import NodeOptions
+from comfyui_kiln.runtime.options import NodeOptions, Options
+from comfyui_kiln.runtime.planning import drafts
 from comfyui_kiln.runtime.planning.candidate import Records
 from comfyui_kiln.runtime.planning.plan import Compiled, Descend, Eager, Wait
 from comfyui_kiln.runtime.planning.planner import Planner
@@ -38,6 +39,7 @@ WAIT = {"mode": "wait"}
 def fake_backend(name):
     return types.SimpleNamespace(
         recipes=lambda *_: [backends.Recipe("only", calls_back=name == "inductor", replayable=True)],
+        draft=lambda _: backends.Recipe("draft") if name == "inductor" else None,
         probe=lambda *_: [],
         toolchain=lambda *_: "",
         key_parts=lambda *_: {"hardware": "any"},
@@ -47,6 +49,8 @@ def fake_backend(name):
 
 
 def _kind(task):
+    if task.get("recipe") == "draft":
+        return "draft"
     return "rehearsal" if "rehearsed_shapes" in task else "timing" if "handle" in task else "build"
 
 
@@ -57,7 +61,7 @@ class Bench:
     def __init__(self, folder):
         self.folder, self.settings, self.tasks, self.clock = folder, Settings(), [], Clock()
         self.fails, self.records, self.speedups = {}, {}, {"inductor": 2.0, "iree": 1.5}
-        """By block class, a kind of failure and its stage. By backend, what replaces a built record, and its speed."""
+        """By class or kind of task, a failure and its stage. By backend, what replaces a record, and its speed."""
         self.jobs, self.cache, breaker = JobList(), Cache(self.settings, folder / "cache", folder), CircuitBreaker()
         self.library, self.history = Library(self.cache, folder, self.clock), History(self.cache)
         failures = FailureLog(self.jobs, folder / "cache", folder)
@@ -70,13 +74,13 @@ class Bench:
         """As the worker."""
         self.tasks.append((task["backend"], kind := _kind(task)))
         (self.folder / "job" / "artifact").mkdir(parents=True, exist_ok=True)
-        if failure := self.fails.get(task["request"]["region"]):
+        if failure := self.fails.get(task["request"]["region"]) or self.fails.get(kind):
             return Answer(self.folder / "job", failure[1], kind=failure[0], cause="it went wrong")
         if kind == "rehearsal":
             return Answer(self.folder / "job", kind, kind=self.rehearsal_fails_with, cause="it went wrong")
         if "handle" in task:
             return Answer(self.folder / "job", "timing", {"eager_s": self.speedups[task["backend"]], "compiled_s": 1})
-        record = self.records.get(task["backend"], {"recipe": "only", "handle": {}})
+        record = self.records.get(task["backend"], {"recipe": task["recipe"], "handle": {}})
         return Answer(self.folder / "job", "trial", {"guards": GUARDS, **record})
 
     def close(self):
@@ -287,3 +291,68 @@ def test_nothing_is_rehearsed_with_graphs_turned_off(with_graphs):
     assert not with_graphs.plan(**WAIT).is_recordable
     with_graphs.work()
     assert [kind for _, kind in with_graphs.tasks] == ["build"]
+
+
+@pytest.fixture
+def heavy(bench, monkeypatch):
+    monkeypatch.setattr(drafts, "_LEAST_PRODUCTS", 0)
+    return bench
+
+
+def recipe_of(plan):
+    return plan.artifact.entry.meta["recipe"]
+
+
+@pytest.mark.parametrize(("backend", "later"), [("inductor", ["build"]), ("auto", ["build", "timing"])])
+def test_a_sampler_waits_only_for_a_draft_which_the_real_build_replaces(heavy, backend, later):
+    assert recipe_of(heavy.plan(backend=backend, **WAIT)) == "draft"
+    assert isinstance(heavy.plan(backend=backend), Eager), "nothing has timed the draft"
+    heavy.work(until=lambda: len(heavy.tasks) == len(later))
+    assert recipe_of(heavy.plan(backend=backend, **WAIT)) == "draft"
+    heavy.work()
+    final = heavy.plan(backend=backend, **WAIT)
+    assert (recipe_of(final), final.artifact.entry.meta["why"]) == ("only", "")
+    assert [kind for _, kind in heavy.tasks] == ["draft", *later]
+
+
+def test_a_new_size_runs_the_same_draft_without_a_wait(heavy):
+    first = heavy.plan(nn.SiLU, 4, **WAIT)
+    heavy.work()
+    assert heavy.planner(nn.SiLU, 9, **WAIT).plan().artifact is first.artifact
+
+
+def test_a_draft_does_not_outlast_a_build_that_was_not_faster(heavy):
+    heavy.speedups["inductor"] = 0.9
+    heavy.plan(backend="auto", **WAIT)
+    heavy.work()
+    assert heavy.plan(backend="auto", **WAIT).reason == "inductor was not faster than eager"
+
+
+@pytest.mark.parametrize(("kind", "failures"), [("compiler", 0), ("crash", 1)])
+def test_without_a_draft_the_sampler_waits_for_the_build(heavy, kind, failures):
+    heavy.fails["draft"] = kind, "compile"
+    assert recipe_of(heavy.plan(**WAIT)) == "only"
+    assert [job.state for job in heavy.jobs.all()].count("failed") == failures
+
+
+def test_cancelling_a_draft_ends_the_wait(heavy):
+    planner = heavy.planner(**WAIT)
+    heavy.queue.cancel(planner.plan().request.job.id)
+    assert planner.plan() == Eager("its build was cancelled")
+
+
+@pytest.mark.parametrize(
+    ("widgets", "settings"),
+    [
+        ({"on_failure": "error"}, {}),
+        ({"options": Options(shapes="static")}, {}),
+        ({"needs_final_code": True}, {}),
+        ({"backend": "iree"}, {}),
+        ({}, {"try_all": True}),
+        ({}, {"recipe": {"inductor": "only"}}),
+    ],
+    ids=str,
+)
+def test_who_needs_the_final_code_waits_for_it(heavy, widgets, settings):
+    vars(heavy.settings).update(settings)
+    assert recipe_of(heavy.plan(**WAIT, **widgets)) == "only"
