@@ -12,7 +12,7 @@ from .context import CommandError
 Graph = dict[str, dict[str, Any]]
 Size = tuple[int, int]
 
-_COMPILE_NODES = ("KilnCompileModel", "KilnCompileVAE", "KilnCompileControlNet")
+_COMPILE_NODES = ("KilnCompileModel", "KilnCompileVAE", "KilnCompileControlNet", "KilnCompileWanVideo")
 _LARGEST_MB = 128
 """Above the 100 MB that ComfyUI takes in a request."""
 _HOW_TO_EXPORT = "Open it in ComfyUI and choose Export (API) in the File menu."

@@ -50,7 +50,7 @@ def _norm(tensor: torch.Tensor) -> float:
 
 def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
     pairs = zip(_pieces(first), _pieces(second), strict=True)
-    return math.hypot(*(_norm(one.float() - other.float()) for one, other in pairs))
+    return math.hypot(*(_norm(one.float() - other.to(one.device).float()) for one, other in pairs))
 
 
 def compare(

@@ -3,7 +3,7 @@
 from comfy_api.latest import ComfyExtension
 
 from .benchmark import KilnBenchmark
-from .compile import KilnCompileControlNet, KilnCompileModel, KilnCompileVAE, KilnOptions
+from .compile import KilnCompileControlNet, KilnCompileModel, KilnCompileVAE, KilnCompileWanVideo, KilnOptions
 from .report import KilnReport
 from .routes import add_routes
 
@@ -11,4 +11,5 @@ from .routes import add_routes
 class KilnExtension(ComfyExtension):
     async def get_node_list(self) -> list[type]:
         add_routes()
-        return [KilnCompileModel, KilnCompileVAE, KilnCompileControlNet, KilnOptions, KilnReport, KilnBenchmark]
+        compilers = [KilnCompileModel, KilnCompileVAE, KilnCompileControlNet, KilnCompileWanVideo]
+        return [*compilers, KilnOptions, KilnReport, KilnBenchmark]

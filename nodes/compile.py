@@ -20,6 +20,7 @@ class _CompileNode(io.ComfyNode):
     TITLE: str
     KIND: Any
     INPUT: str
+    SUBJECT = ""
     ALIASES: tuple[str, ...] = ()
 
     @classmethod
@@ -28,7 +29,7 @@ class _CompileNode(io.ComfyNode):
             node_id=f"KilnCompile{cls.TITLE}",
             display_name=f"Kiln Compile {cls.TITLE}",
             category=CATEGORY,
-            description=f"Makes the {cls.TITLE} faster with code that is compiled in a supervised child process.",
+            description=f"Makes the {cls.SUBJECT or cls.TITLE} faster with code that a supervised process compiles.",
             inputs=[
                 cls.KIND.Input(cls.INPUT),
                 io.Combo.Input(
@@ -104,6 +105,17 @@ class KilnCompileControlNet(_CompileNode):
         from ..runtime.attach.controlnet import wrap_controlnet
 
         return wrap_controlnet(source, chosen)
+
+
+class KilnCompileWanVideo(_CompileNode):
+    TITLE, KIND, INPUT = "WanVideo", io.Custom("WANVIDEOMODEL"), "model"
+    SUBJECT = "model of WanVideoWrapper"
+
+    @staticmethod
+    def wrap(source: Any, chosen: NodeOptions) -> Any:
+        from ..runtime.attach.wan_wrapper import wrap_wan_model
+
+        return wrap_wan_model(source, chosen)
 
 
 class KilnOptions(io.ComfyNode):

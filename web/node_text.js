@@ -12,6 +12,7 @@ const LOOKS = {
   KilnCompileModel: STATE,
   KilnCompileVAE: STATE,
   KilnCompileControlNet: STATE,
+  KilnCompileWanVideo: STATE,
   KilnReport: REPORT,
   KilnBenchmark: TABLE,
 };

@@ -9,6 +9,7 @@ from ..engine import engine
 from .attachment import intercept
 from .model import sample_by_default
 from .vae import intercept_vae
+from .wan_wrapper import intercept_wan_samplers
 
 
 def follow_setting() -> None:
@@ -21,3 +22,4 @@ def follow_setting() -> None:
 def _intercept_once() -> None:
     intercept(comfy.samplers.CFGGuider, "sample", sample_by_default)
     intercept_vae(comfy.sd.VAE)
+    intercept_wan_samplers()

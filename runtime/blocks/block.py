@@ -16,7 +16,7 @@ from ...contract.messages import Casts
 from ...contract.objects import inner_code
 from ...contract.packing import Packing
 from ...contract.packs import blame, is_pack_module, pack_of
-from ...contract.values import OPAQUE, Spec, encode_or_opaque, reference
+from ...contract.values import OPAQUE, PLAIN_TENSORS, Spec, encode_or_opaque, reference
 from .. import host
 from .capture import layer_kind, may_multiply_its_own_way, weight_names
 from .packed import PackedLayer, is_patched, packed_layer
@@ -48,6 +48,12 @@ def _names_in_code(cls: type) -> frozenset[object]:
     functions = [inspect.unwrap(method) for method in methods if inspect.isfunction(method)]
     codes = [code for each in filter(inspect.isfunction, functions) for code in (each.__code__, *inner_code(each))]
     return frozenset(name for code in codes for name in (*code.co_names, *code.co_consts) if isinstance(name, str))
+
+
+def _is_bare_norm(layer: nn.Module, kind: str) -> bool:
+    """Nothing casts or unpacks its weights, which may be wider than the block's inputs. Its own code is traced."""
+    has_plain_weights = all(type(weight) in PLAIN_TENSORS for weight in layer.parameters())
+    return kind.endswith("Norm") and has_plain_weights and not hasattr(layer, "weight_function")
 
 
 def _replaced_by(function: Any) -> str:
@@ -149,7 +155,7 @@ class Block:
                 return self._describe_as_plain_layer(module, kind)
             raise
         is_from_pack = is_pack_module(name[0])
-        if kind and (is_from_pack or may_multiply_its_own_way(module, kind)):
+        if kind and ((is_from_pack and not _is_bare_norm(module, kind)) or may_multiply_its_own_way(module, kind)):
             return self._describe_as_plain_layer(module, kind)
         forward = type(module).forward
         if not (is_stock(forward) or (is_from_pack and pack_of(forward) == pack_of(cls))):

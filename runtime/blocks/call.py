@@ -21,6 +21,8 @@ _OPTIONS = "transformer_options"
 _CUDA_ALIGNMENT = 16
 _MOST_VECTORS = 32
 """More rows are tokens, and not one vector or timestep for each sample."""
+_LONGEST_NOTE = 64
+"""Of the whole numbers that a model may keep on the host beside a call on a GPU, such as its step or its lengths."""
 _traits = attrgetter("shape", "dtype", "__class__", "device")
 
 
@@ -37,11 +39,13 @@ class Form:
         dtypes = [dtype for _, dtype in self.layout]
         if not any(dtype.is_floating_point for dtype in dtypes):
             raise Uncompilable("it takes no floating-point tensor")
-        self.dtype, self.device = next(dtype for dtype in dtypes if dtype.is_floating_point), traits[0][3]
-        for shape, _, cls, device in traits:
+        _, self.dtype, _, self.device = next(each for each in traits if each[1].is_floating_point)
+        self.has_host_inputs = any(device != self.device for *_, device in traits)
+        for shape, dtype, cls, device in traits:
             if cls not in PLAIN_TENSORS:
                 raise Uncompilable(f"it is given a {cls.__name__}")
-            if device != self.device or 0 in shape:
+            is_note = device.type == "cpu" and not dtype.is_floating_point and math.prod(shape) <= _LONGEST_NOTE
+            if (device != self.device and not is_note) or 0 in shape:
                 raise Uncompilable("one of its inputs is empty or on another device")
         # With a vector per sample, as in a time embedding, reading the weights is all the work.
         floats = [shape for shape, dtype in self.layout if dtype.is_floating_point]
@@ -119,6 +123,11 @@ class Call:
         self.form = form
         self.spec, self.layout, self.dtype, self.device = form.spec, form.layout, form.dtype, form.device
         self.opaque_attention = host.attention_is_special(self.options, form.has_bool_mask)
+
+    def tensors_on_device(self) -> list[torch.Tensor]:
+        if not self.form.has_host_inputs:
+            return self.tensors
+        return [tensor.to(self.device, non_blocking=True) for tensor in self.tensors]
 
     def arguments(self, tensors: Sequence[torch.Tensor], options: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The same call with other tensors."""

@@ -47,7 +47,7 @@ def execute(
     tokens = CALL_OPTIONS.set(options), CALL_LAYERS.set(weights.opaque_layers), CALL_BLOCK.set(block.live)
     try:
         with weights.looking() if fetcher is None else _AS_THEY_ARE:
-            inputs = as_program_inputs(call.tensors, weights.take(after_use, fetcher))
+            inputs = as_program_inputs(call.tensors_on_device(), weights.take(after_use, fetcher))
             if artifact.int8_copies:
                 inputs = INT8_COPIES.substitute(
                     block.live.module, inputs, artifact.int8_copies, len(call.tensors), period

@@ -70,7 +70,7 @@ def rows_of(tallies: Iterable[Tally], *, falls_back: bool) -> list[Row]:
 @dataclass(frozen=True)
 class RunOutcome:
     kind: str
-    """That of the node: Model, VAE or ControlNet."""
+    """That of the node: Model, VAE, ControlNet or WanVideo."""
     model: str
     prompt_id: str | None
     rows: list[Row]

@@ -53,3 +53,16 @@ def test_the_last_form_is_not_taken_for_another_call(comfyui, other):
     assert Call(Block, (Y, X), {}, last).form is last
     with contextlib.suppress(Uncompilable):
         assert Call(Block, (X, other), {}, last).form is not last
+
+
+def test_a_few_whole_numbers_on_the_host_follow_the_call_to_its_device(comfyui):
+    from comfyui_kiln.contract import Uncompilable
+    from comfyui_kiln.runtime.blocks.call import Call
+
+    away, step = X.to("meta"), torch.tensor(3)
+    call = Call(Block, (step, away), {})
+    assert {tensor.device for tensor in call.tensors_on_device()} == {call.device} == {away.device}
+    assert call.tensors[0] is step, "eager must get them as they came"
+    for other in (Y, torch.arange(1000)):
+        with pytest.raises(Uncompilable, match="another device"):
+            Call(Block, (away, other), {})
