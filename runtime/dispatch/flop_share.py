@@ -14,7 +14,8 @@ class FlopShare:
 
     def __init__(self) -> None:
         self._is_wanted = any(node.get("class_type") == _REPORT_NODE for node in host.running_prompt().values())
-        self._per_step: dict[Hashable, int] = {}
+        self._per_step: dict[Hashable, tuple[int, int]] = {}
+        """The FLOPs and the outermost calls of the step that was counted."""
         self._compiled = self._total = 0
 
     def counter_for(self, workload: Hashable) -> FlopCounter | None:
@@ -23,11 +24,14 @@ class FlopShare:
     def add(self, step: Step, workload: Hashable) -> None:
         compiled = sum(tally.flops for tally in step.compiled) if self._is_wanted else 0
         if step.flops is not None and compiled + step.flops.total:
-            self._per_step[workload] = compiled + step.flops.total
-        # A step that a cache skipped has done no work.
-        if workload in self._per_step and (step.outermost_calls or step.flops):
+            self._per_step[workload] = compiled + step.flops.total, step.outermost_calls
+        if workload not in self._per_step:
+            return
+        flops, calls = self._per_step[workload]
+        # A step whose blocks a cache skipped has not done that work.
+        if step.flops or step.outermost_calls >= max(1, calls):
             self._compiled += compiled
-            self._total += max(compiled, self._per_step[workload])
+            self._total += max(compiled, flops)
 
     def value(self) -> float | None:
         return self._compiled / self._total if self._total else None

@@ -70,7 +70,7 @@ class Run:
         self._timer, self._journal, self._graphs, self._replay = timer, journal, graphs, replay
         self._speeds = speeds
         self._kinds: dict[Hashable, _StepKind] = {}
-        """By workload, that of its latest steady step."""
+        """By workload, that of its latest steady step in which no cache skipped blocks."""
         self._prompt_id = host.prompt_id()
         self._share = FlopShare()
         self._tree: ModelTree | None = None
@@ -139,7 +139,9 @@ class Run:
         if not (is_alone and step.is_steady and step.compiled and not is_recording):
             return result
         used = frozenset(plan.artifact.entry.id for plan in _compiled_plans(step))
-        self._kinds[workload] = kind = _StepKind(workload, step.outermost_calls, used)
+        kind = _StepKind(workload, step.outermost_calls, used)
+        if kind.calls >= self._kinds.get(workload, kind).calls:
+            self._kinds[workload] = kind
         # Counting FLOPs slows a step, and without the check for NaN nothing has waited for the device.
         if counter is None and (is_timed or dispatch.compiled.checks_results):
             self._speeds.note_compiled(kind, seconds)

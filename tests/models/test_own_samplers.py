@@ -6,14 +6,14 @@ from harness import MAIN, PLAIN, add_node, relative_error
 from support.twins import open_jobs, render_twins
 
 
-def graph_of(mode="wait", sampler="WanVideoSampler", dtype="float32", compiles_itself=False, lora=0.0):
+def graph_of(mode="wait", sampler="WanVideoSampler", dtype="float32", compiles_itself=False, lora=0.0, skips=False):
     graph = {}
     model = loaded = add_node(graph, "loader", "WanVideoModelLoader", dtype=dtype, compiles_itself=compiles_itself)
     if mode:
         widgets = {"backend": "inductor", "mode": mode, "on_failure": "error"}
         model = add_node(graph, "kiln", "KilnCompileWanVideo", model=loaded, **widgets)
     for branch, wire in {MAIN: model, **({PLAIN: loaded} if mode == "wait" else {})}.items():
-        latent = add_node(graph, f"{branch}_sampler", sampler, model=wire, tokens=40, lora=lora)
+        latent = add_node(graph, f"{branch}_sampler", sampler, model=wire, tokens=40, lora=lora, skips=skips)
         add_node(graph, branch, "SaveLatent", samples=latent, filename_prefix=branch)
     add_node(graph, "report", "KilnReport", value=[f"{MAIN}_sampler", 0])
     return graph
@@ -24,6 +24,12 @@ def test_its_blocks_compile_whole_and_follow_a_lora_that_is_not_merged(server):
     patched = render_twins(server, graph=graph_of(sampler="WanVideoSamplerv2", lora=0.5))
     assert relative_error(patched.eager_latent, plain.eager_latent) > 0.02
     assert (plain.compiled, patched.assert_right_and_compiled().compiled, patched.compiles) == (6, 6, 0)
+
+
+def test_blocks_that_a_cache_skips_do_not_count_as_uncompiled_work(server):
+    twins = render_twins(server, graph=graph_of(skips=True)).assert_right_and_compiled(0.999)
+    assert twins.compiled == 5
+    assert "100.0% of its FLOPs" in twins.report
 
 
 def test_a_norm_may_be_wider_than_its_block(server):

@@ -33,11 +33,13 @@ class Sampler:
 
     @classmethod
     def INPUT_TYPES(cls):
-        return {"required": {"model": ("WANVIDEOMODEL",), "tokens": ("INT",), "lora": ("FLOAT",)}}
+        return {
+            "required": {"model": ("WANVIDEOMODEL",), "tokens": ("INT",), "lora": ("FLOAT",), "skips": ("BOOLEAN",)}
+        }
 
-    def process(self, model, tokens, lora):
+    def process(self, model, tokens, lora, skips):
         network = model.model.diffusion_model
-        network.calls = 0
+        network.calls, network.skips = 0, skips
         for block in network.blocks:
             block.mix.strength = lora
         x = torch.linspace(0, 999, tokens * 256).sin().view(tokens, 256).to(model.load_device)

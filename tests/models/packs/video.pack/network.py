@@ -35,7 +35,7 @@ class Network(nn.Module):
         # As a step cache does, so that a step which ran twice would show.
         self.calls += 1
         x = torch.stack(x).to(self.dtype)
-        for block in self.blocks:
+        for block in self.blocks[: 1 if self.skips and current_step % 2 == 0 < current_step else None]:
             x, _ = block(x, seq_lens=torch.tensor([x.shape[1]]), current_step=torch.tensor(current_step))
         return x[0].float() / self.calls
 
