@@ -74,7 +74,7 @@ class CallPlanner:
         if rival.is_exact_twin and not self._site.is_usual_size:
             return False
         found = {candidate: candidate.find(self._site.options) for candidate in self._candidates}
-        if not (found[rival].artifact or found[rival].foreign or found[rival].rejected or self._obstacle(rival)):
+        if found[rival].is_empty and not self._obstacle(rival):
             self._ask_for_build(rival, found[rival], is_spare=True)
         speedups = {each: each.speedup(result.artifact) or 0 for each, result in found.items() if result.artifact}
         return speedups.pop(rival, 0) > _WINS_BY * max([1, *speedups.values()])
@@ -84,7 +84,7 @@ class CallPlanner:
         candidate = next((each for each in self._candidates if not each.obstacle()), None)
         if candidate is not None and self._misses is None:
             found = candidate.find(self._site.options)
-            if not (found.artifact or found.foreign or found.rejected):
+            if found.is_empty:
                 self._ask_for_build(candidate, found, is_spare=True)
 
     def _look(self) -> Plan:
@@ -158,9 +158,9 @@ class CallPlanner:
 
     def _ask_for_other_batch(self, candidate: Candidate) -> None:
         site = self._site
-        if self._node.backend == AUTO and (
-            request := candidate.request_for_other_batch(site.options, site.input_names)
-        ):
+        if self._node.backend != AUTO:
+            return
+        for request in candidate.requests_for_other_batches(site.options, site.input_names):
             request.wants_timing = not candidate.config.target
             self._submit(request, Priority.SPARE)
 

@@ -1,7 +1,7 @@
 """What one backend has, or could build, for one region call."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from ... import __version__, backends
@@ -45,6 +45,10 @@ class Found:
     changed: str = ""
     """Why an artifact for these very sizes did not serve."""
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.artifact or self.foreign or self.rejected)
+
 
 class Candidate:
     def __init__(
@@ -78,17 +82,16 @@ class Candidate:
         ]
         self._seen: set[str] = set()
 
-    def request_for_other_batch(self, options: Options, names: list[str]) -> BuildRequest | None:
-        """To follow this call's own build. It ends at once if that one's artifact turns out to take the batch too."""
-        if self.config.shapes != "dynamic" or (call := keys.at_other_batch(self._call)) is None:
-            return None
-        other = Candidate(self._records, self.config, call, self._attributes, self._known_keys)
-        # A guess that cannot be built is not worth a second recipe, or a build for one size.
-        if other.obstacle() or other.find(options).artifact or other.attempts()[0] != other._ladder()[0]:
-            return None
-        request = other.build_request(options, names, "another batch or cfg may follow")
-        request.attempts, request.other_keys, request.is_optional = request.attempts[:1], [self._key], True
-        return request
+    def requests_for_other_batches(self, options: Options, names: list[str]) -> Iterator[BuildRequest]:
+        """To follow this call's own build. Each ends at once if that one's artifact turns out to take its batch too."""
+        for call in keys.at_other_batches(self._call) if self.config.shapes == "dynamic" else ():
+            other = Candidate(self._records, self.config, call, self._attributes, self._known_keys)
+            # A guess that cannot be built is not worth a second recipe, or a build for one size.
+            if other.obstacle() or other.find(options).artifact or other.attempts()[0] != other._ladder()[0]:
+                continue
+            request = other.build_request(options, names, "another batch or cfg may follow")
+            request.attempts, request.other_keys, request.is_optional = request.attempts[:1], [self._key], True
+            yield request
 
     def count_run(self) -> int:
         self._records.runs_at_size[self._static_key.digest] += 1

@@ -1,6 +1,7 @@
 """The store's key for a region call, the choice of which sizes may vary, and words for what changed."""
 
 import json
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -103,17 +104,23 @@ def choose_pattern(mode: str, request: Request, earlier: Sequence[Pattern]) -> P
     ]
 
 
-def at_other_batch(request: Request) -> Request | None:
-    """The same call with a batch of one, as at cfg 1, or of two if it has one. None if it has no batch."""
+def at_other_batches(request: Request) -> list[Request]:
+    """The same call with a batch of one, as at cfg 1, or of two if it has one. Empty if it has no batch."""
     shapes = [shape for shape, _ in request["inputs"] if len(shape) > 1]
     if not any(len(shape) > 2 for shape in shapes):
-        return None
+        return []
     batch, other = shapes[0][0], 2 if shapes[0][0] == 1 else 1
-    inputs = [
-        ([other, *shape[1:]] if len(shape) > 1 and shape[0] == batch else shape, dtype)
-        for shape, dtype in request["inputs"]
-    ]
-    return {**request, "inputs": inputs}
+
+    def changed(most_dimensions: float) -> Request:
+        inputs = [
+            ([other, *shape[1:]] if 1 < len(shape) <= most_dimensions and shape[0] == batch else shape, dtype)
+            for shape, dtype in request["inputs"]
+        ]
+        return {**request, "inputs": inputs}
+
+    # A batch of one does not show whether a table of positions is each sample's, as in Flux, or shared, as in Wan.
+    has_table = batch == 1 and any(len(shape) > max(_IMAGE_RANKS) for shape in shapes)
+    return [changed(math.inf), *[changed(max(_IMAGE_RANKS))] * has_table]
 
 
 def explain_rebuild(key: Key, request: Request, names: list[str], others: Iterable[Key]) -> str:

@@ -126,16 +126,17 @@ def test_a_cancelled_build_ends_at_once_and_the_next_run_asks_again(cold, tmp_pa
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model", "changes"),
+    ("model", "first_cfg", "changes"),
     [
-        ("sd15-two-levels", [{"size": (136, 200)}, {"tokens": 154}, {"batch": 2}, {"cfg": 1.0}]),
-        ("flux", [{"size": (96, 208)}, {"tokens": 48}, {"batch": 2}, {"cfg": 3.0}]),
+        ("sd15-two-levels", 7.0, [{"size": (136, 200)}, {"tokens": 154}, {"batch": 2}, {"cfg": 1.0}]),
+        ("flux", 1.0, [{"size": (96, 208)}, {"tokens": 48}, {"batch": 2}, {"cfg": 3.0}]),
+        ("wan", 1.0, [{"cfg": 3.0}, {"batch": 3, "frames": 9}]),
     ],
-    ids=["sd15", "flux"],
+    ids=["sd15", "flux", "wan"],
 )
-def test_an_evenings_changes_need_no_build(tmp_path, model, changes):
+def test_an_evenings_changes_need_no_build(tmp_path, model, first_cfg, changes):
     with start_server(tmp_path, tmp_path / "cache") as server:
-        render_twins(server, model, kiln={"backend": "auto"}, steps=1)
+        render_twins(server, model, kiln={"backend": "auto"}, steps=1, cfg=first_cfg)
         wait_for(lambda: not any(map(is_needed_and_open, server.status()["jobs"])))
         server.post("/kiln/models/cancel?id=/kiln")
         settle(server)
