@@ -59,6 +59,8 @@ export function followNodeTexts() {
     refreshNodeTexts();
   });
   api.addEventListener("graphChanged", refreshNodeTexts);
+  // Newer front ends keep each tab's graph alive, and configure nothing when the user comes back to it.
+  app.canvas.canvas.addEventListener("litegraph:set-graph", refreshNodeTexts);
   api.addEventListener("reconnected", () => {
     texts.clear();
     fetchAll();
@@ -83,9 +85,13 @@ export function addNodeText(node) {
   widget.serialize = false;
   node.setSize([look.width, node.computeSize()[1]]);
 
-  /** A failure's advice must be read to its end. The node never shrinks, since the user may have sized it. */
+  /**
+   * A failure's advice must be read to its end, but mere progress is no reason to cover a neighbour.
+   * The node never shrinks, since the user may have sized it.
+   */
   function growToFit() {
-    if (!look.tallest || box.scrollHeight <= box.clientHeight || height >= look.tallest) return;
+    if (!look.tallest || !box.textContent.includes(" failed with ")) return;
+    if (box.scrollHeight <= box.clientHeight || height >= look.tallest) return;
     setHeight(Math.min(look.tallest, box.scrollHeight + WIDGET_MARGINS + 2));
     node.setSize([node.size[0], Math.max(node.size[1], node.computeSize()[1])]);
     node.setDirtyCanvas(true, true);

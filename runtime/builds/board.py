@@ -35,7 +35,8 @@ class _Card:
     def text(self) -> str:
         is_open = [each for each in self.open_requests() if each.priority is not Priority.SPARE]
         failure = self.failure.explain() if self.failure and self.failure.cause not in self.result else ""
-        lines = [self._progress(), self.detail, self.result] if is_open else [self.result, self._ending()]
+        earlier = self.result and f"Last run: {self.result}"
+        lines = [self._progress(), self.detail, earlier] if is_open else [self.result, self._ending()]
         return "\n".join(filter(None, [*lines, failure and f"A build failed: {failure}"]))
 
     def _progress(self) -> str:

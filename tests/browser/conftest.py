@@ -59,6 +59,7 @@ def editor(shared_editor, server, faults):
     yield shared_editor
     shared_editor.page.keyboard.press("Escape")
     faults.set("")
+    server.post("/harness/release_worker")
     server.interrupt()
     wait_for(lambda: not server.get("/queue")["queue_running"])
     settle(server)

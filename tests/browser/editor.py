@@ -106,7 +106,11 @@ class Editor:
 
     def complaints(self):
         """Such as of a workflow that does not fit the front end's schema."""
-        return self.page.locator(".p-toast-message").filter(has_text="workflow").all_inner_texts()
+        return (
+            self.page.locator(".p-toast-message, [role=alert]:not(.kiln-notice)")
+            .filter(has_text="workflow")
+            .all_inner_texts()
+        )
 
     def load_example(self, name, graph):
         """Open the example, and change it into `graph`, which is in the API's format."""
@@ -142,7 +146,7 @@ class Editor:
         self.press(self.page.get_by_role("dialog"), answer)
 
     def toggle_panel(self):
-        self.page.locator(".kiln-tab-button").click()
+        self.page.locator(".kiln-tab-button, [data-testid=kiln-tab-button]").click()
 
     def section(self, title):
         """A part of Kiln's panel, which is opened if need be."""

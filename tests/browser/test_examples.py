@@ -1,6 +1,7 @@
 import pytest
 
 from harness import has_gpu
+from support.twins import wait_for
 from workflows.examples import NAMES, api_twin, node_id, seeded
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -22,6 +23,11 @@ def test_an_example_opens_from_the_template_browser_and_exports_to_its_twin(edit
     card.scroll_into_view_if_needed()
     expect(card.locator("img").first).to_have_js_property("naturalWidth", 480)
     card.click()
+    # Newer front ends first offer to download the models.
+    offer = page.get_by_role("button", name="Just open")
+    wait_for(lambda: offer.is_visible() or not page.get_by_role("dialog").count(), timeout=120)
+    if offer.is_visible():
+        offer.click()
     page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename === name", arg=name)
     expect(page.get_by_role("dialog")).to_have_count(0)
     assert without_titles(editor.exported()) == without_titles(api_twin(name))

@@ -53,6 +53,8 @@ def test_an_example_is_built_in_the_background_and_its_cache_can_be_cleared(edit
     expect(jobs).to_contain_text(f"{server.status()['calls']['compiled']} of ")
     photograph(editor, "compiled")
 
+    # `auto` has gone on to try IREE.
+    settle(server)
     entries = server.get("/kiln/cache")["entries"]
     editor.clear_cache("Cancel")
     expect(cache).to_contain_text(f"{entries} entries")

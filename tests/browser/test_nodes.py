@@ -39,5 +39,5 @@ def test_the_node_is_found_by_search_and_opens_its_help(editor):
     expect(editor.node_text("state")).to_be_empty()
 
     page.evaluate("app.canvas.selectItems(app.graph.nodes)")
-    page.get_by_test_id("info-button").click()
+    page.get_by_test_id("info-button").or_(page.get_by_role("button", name="Node Info")).first.click()
     expect(page.get_by_role("heading", name="What the node shows")).to_be_visible()

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from harness import workflow
+from locations import PACK_ROOT
 from support.twins import open_jobs, settle, wait_for
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -33,11 +34,27 @@ _CONTRASTS = """() => {
     return Math.max(ratio, 1 / ratio);
   });
 }"""
+_DELETE_AND_ADD_AGAIN = """() => {
+  const [old] = app.graph.findNodesByType("KilnCompileModel");
+  const [source, [target]] = [old.getInputNode(0), old.getOutputNodes(0)];
+  const node = LiteGraph.createNode(old.type);
+  old.widgets.slice(0, 3).forEach(({ value }, place) => (node.widgets[place].value = value));
+  node.pos = [...old.pos];
+  app.graph.remove(old);
+  app.graph.add(node);
+  source.connect(0, node, 0);
+  node.connect(0, target, target.findInputSlot("model"));
+}"""
+_NOTE_TEXTS = """box => {
+  window.seenTexts = [];
+  const note = () => seenTexts.push(box.textContent);
+  new MutationObserver(note).observe(box, { childList: true, characterData: true, subtree: true });
+}"""
 
 
-def open_wan(editor, name, kiln_id="2", report=False, **widgets):
+def open_wan(editor, name, kiln_id="2", report=False, options=None, **widgets):
     """In a tab of its own, with the Kiln node under this id."""
-    graph = workflow("wan", size=64, steps=1, kiln=widgets, report=report)
+    graph = workflow("wan", size=64, steps=1, kiln=widgets, options=options, report=report)
     numbers = {key: str(number) for number, key in enumerate(graph, 20)} | {"kiln": kiln_id}
     for node in graph.values():
         node["inputs"] = {
@@ -60,7 +77,12 @@ def test_an_equal_node_in_another_workflow_or_a_subgraph_gets_its_own_status(edi
     run(editor)
     expect(editor.node_text("state")).to_have_text(COMPILED)
 
-    editor.page.evaluate("void app.graph.convertToSubgraph(new Set([app.graph.getNodeById(7)]))")
+    editor.page.evaluate(_DELETE_AND_ADD_AGAIN)
+    expect(editor.node_text("state")).to_be_empty()
+    run(editor)
+    expect(editor.node_text("state")).to_have_text(COMPILED)
+
+    editor.page.evaluate("void app.graph.convertToSubgraph(new Set(app.graph.findNodesByType('KilnCompileModel')))")
     run(editor)
     editor.page.evaluate("app.canvas.openSubgraph(app.graph.nodes.find(node => node.subgraph).subgraph)")
     expect(editor.node_text("state")).to_have_text(COMPILED)
@@ -75,7 +97,10 @@ def test_the_status_outlasts_a_tab_and_a_reload_and_gives_way_to_a_bypass(editor
     expect(editor.node_text("state")).to_have_text(COMPILED)
     saved = editor.saved()
     editor.reload()
-    editor.load(saved, "kept again")
+    editor.page.wait_for_timeout(2000)
+    # Newer front ends have brought the tab back, and would take the same workflow again for a copy.
+    if editor.page.evaluate("app.graph.id") != saved["id"]:
+        editor.load(saved, "kept again")
     expect(editor.node_text("state")).to_have_text(COMPILED)
 
     editor.page.evaluate("app.canvas.selectItems([app.graph.getNodeById(2)])")
@@ -110,6 +135,52 @@ def test_a_build_shows_only_in_its_workflow_and_one_click_ends_it(editor, server
     expect(editor.node_text("state")).to_contain_text("No step has ended")
 
 
+def queue_builds(editor, server, name, backend):
+    """A first run in the background, whose builds are held back. Gives their cards in the panel."""
+    settle(server)
+    server.post("/kiln/cache/clear")
+    server.post("/harness/keep_worker")
+    open_wan(editor, name, backend=backend, mode="background")
+    run(editor)
+    expect(queued := editor.section("Jobs").locator("[data-state=queued]")).to_have_count(len(open_jobs(server)))
+    return queued
+
+
+def test_with_all_builds_but_one_cancelled_it_says_so(editor, server):
+    queued = queue_builds(editor, server, "mostly cancelled", "inductor")
+    for left in (2, 1):
+        editor.press(queued.last, "Cancel")
+        expect(queued).to_have_count(left)
+    server.post("/harness/release_worker")
+    expect(editor.node_text("state")).to_contain_text("Built 1 of 3; 2 cancelled")
+
+
+def test_a_first_build_counts_up_once_keeps_the_result_and_does_not_miss_a_spare_build(editor, server):
+    queued = queue_builds(editor, server, "first build", "auto")
+    assert queued.count() > 3, "three builds are needed, and the last job is one for another batch"
+    editor.press(queued.last, "Cancel")
+    expect(editor.section("Jobs").locator("[data-state=cancelled]").first).to_be_visible()
+    editor.node_text("state").evaluate(_NOTE_TEXTS)
+    height = editor.node_text("state").evaluate("box => box.offsetHeight")
+    server.post("/harness/release_worker")
+    expect(editor.node_text("state")).to_contain_text("Built 3 of 3. The next run uses them.")
+    assert editor.node_text("state").evaluate("box => box.offsetHeight") == height
+    texts = editor.page.evaluate("seenTexts")
+    assert all("Uncompiled" in text and "cancelled" not in text for text in texts)
+    counts = [found.groups() for text in texts if (found := re.match(r"Compiling, (\d+) of (\d+)", text))]
+    assert counts == sorted(counts) and set(counts) == {("1", "3"), ("2", "3"), ("3", "3")}
+
+
+def test_advice_names_a_node_by_its_title(editor, server, faults):
+    settle(server)
+    server.post("/kiln/cache/clear")
+    faults.set("stall")
+    open_wan(editor, "too slow", options={"timeout_s": 1}, on_failure="error")
+    editor.history(editor.run())
+    editor.page.keyboard.press("Escape")
+    expect(editor.node_text("state")).to_contain_text("Raise timeout_s in Kiln Options")
+
+
 def test_a_failures_advice_can_be_read_to_its_end(editor, server, faults):
     settle(server)
     server.post("/kiln/cache/clear")
@@ -140,6 +211,9 @@ def test_the_panel_is_legible_has_the_switch_and_rests_when_closed(editor, serve
     models = editor.section("Models")
     models.get_by_text("Last run's report").click()
     expect(models).to_contain_text("region calls ran compiled")
+    names = set(re.findall(r"var\((--[\w-]+)", (PACK_ROOT / "web" / "kiln.css").read_text()))
+    value_of = "(section, name) => getComputedStyle(section).getPropertyValue(name)"
+    assert not [name for name in names if not models.evaluate(value_of, name)], "this front end lacks these colours"
     for palette in ("light", "dark"):
         editor.set("Comfy.ColorPalette", palette)
         wait_for(lambda: min(editor.page.evaluate(_CONTRASTS)) >= 4.5, timeout=10)

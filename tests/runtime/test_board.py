@@ -41,7 +41,7 @@ def test_the_count_only_rises_and_the_runs_result_stays(bench):
     bench.finish_one()
     bench.run("BCDEFGH")
     bench.finish_one()
-    assert bench.server.texts[-1] == "Compiling, 3 of 8, about a minute left\nUncompiled"
+    assert bench.server.texts[-1] == "Compiling, 3 of 8, about a minute left\nLast run: Uncompiled"
     for _ in range(6):
         bench.finish_one()
     assert bench.text() == "Uncompiled\nBuilt 8 of 8. The next run uses them."
