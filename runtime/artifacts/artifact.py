@@ -1,6 +1,5 @@
 """A store entry as the server uses it: its guards, its loaded program, and what it has earned in trust."""
 
-import math
 import time
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -31,8 +30,6 @@ class Verification:
     flops: int
     surroundings: host.Surroundings
     """In others, eager may give another result."""
-    compiled_s: float = math.inf
-    timed_calls: int = 0
 
 
 class Artifact:

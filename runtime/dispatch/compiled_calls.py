@@ -10,7 +10,6 @@ import torch
 
 from ... import backends
 from ...contract import Uncompilable
-from ...contract.clock import synchronised_clock
 from ...contract.comparison import ROUNDING_LAYERS, all_finite
 from .. import host
 from ..artifacts.artifact import Artifact, Verification
@@ -30,7 +29,6 @@ from .tally import Tallies, Tally
 EAGER = object()
 """In place of a result: the call must run in eager after all."""
 
-_TIMED_CALLS = 2
 _SIZES_COMPARED = 8
 """For one artifact in one run. The experts of a mixture get another number of tokens at nearly every call."""
 
@@ -125,14 +123,7 @@ class CompiledCalls:
             if outputs is None or without_override(call.options) is call.options:
                 return outputs
             del outputs
-        assert tally.verification is not None
-        verification = tally.verification
-        if verification.timed_calls < _TIMED_CALLS:
-            outputs, seconds = self._timed(planned, call.options)
-            verification.timed_calls += 1
-            verification.compiled_s = min(verification.compiled_s, seconds)
-        else:
-            outputs = self._execute(planned, call.options)
+        outputs = self._execute(planned, call.options)
         if outputs is None or not self.checks_results:
             return outputs
         if step.is_repeatable:
@@ -152,8 +143,7 @@ class CompiledCalls:
         elif valid and self._compared[artifact] >= _SIZES_COMPARED:
             sizes, other = next(reversed(valid.items()))
             scale = _elements(layout) / _elements(sizes)
-            figures = {name: getattr(other, name) * scale for name in ("eager_s", "compiled_s")}
-            verification = replace(other, flops=round(other.flops * scale), timed_calls=_TIMED_CALLS, **figures)
+            verification = replace(other, flops=round(other.flops * scale), eager_s=other.eager_s * scale)
         else:
             return False
         planned.tally.verification, planned.tally.flops = verification, verification.flops
@@ -174,7 +164,7 @@ class CompiledCalls:
         if not reference.can_judge:
             tally.note = "eager's own result has NaN or infinite values, so there is nothing to compare with"
             return None
-        outputs, seconds = self._timed(planned, options)
+        outputs = self._execute(planned, options)
         artifact.drop_files()
         if outputs is None:
             return None
@@ -185,9 +175,7 @@ class CompiledCalls:
             return None
         self._compared[artifact] += 1
         if not step.is_audit:
-            verification = Verification(
-                comparison.error, reference.seconds, reference.flops, self._surroundings or {}, seconds
-            )
+            verification = Verification(comparison.error, reference.seconds, reference.flops, self._surroundings or {})
             artifact.remember(call.layout, verification)
             tally.verification, tally.flops, tally.note = verification, verification.flops, ""
         return outputs
@@ -203,12 +191,6 @@ class CompiledCalls:
                 self.reject(planned.plan, "mismatch", "run", "it gave NaN or infinity, and eager did not")
         else:
             self.checks_results = False
-
-    def _timed(self, planned: PlannedCall, options: Options) -> tuple[Outputs | None, float]:
-        started = synchronised_clock(planned.call.device)
-        planned.step.launched.clear()
-        outputs = self._execute(planned, options)
-        return outputs, synchronised_clock(planned.call.device) - started
 
     def _execute(self, planned: PlannedCall, options: Options) -> Outputs | None:
         plan = planned.plan
