@@ -4,11 +4,13 @@ Eager and Kiln's Inductor stay for the whole case. The others visit one at a tim
 and take turns with those two, so that a change in the machine's load reaches every side of a ratio.
 """
 
+import itertools
 import statistics
 import tempfile
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from cases import CASES, CONTENDERS, EAGER, FLOATS, KILN, Case, Contender
 from harness import (
@@ -28,6 +30,7 @@ from harness.graphs import vae_workflow
 NODES = Path(__file__).with_name("benchmark_nodes.py")
 _NEW_WIDTH = 64
 _UNTIMED_SEED = 1 << 20
+_QUIET_RUNS_OF_AUTO = 5
 _HOST_BOUND_SIZE, _HOST_BOUND_STEPS = 32, 50
 
 
@@ -85,7 +88,7 @@ class _Side:
         self._contender, self._case, self._settings = contender, case, settings
         self._folder = scratch / contender.name
         self.server = self._start()
-        self._built: dict[str, object] | None = None
+        self._built: dict[str, Any] | None = None
 
     def _start(self) -> ComfyServer:
         # Core's cache outlives a restart, as Kiln's does, and starts empty too.
@@ -135,15 +138,23 @@ class _Side:
             self._settle()
             if name == "cold":
                 self.figures.all_built_s = time.perf_counter() - started
-                # The code that replaces drafts is compared with eager in its first run, and `auto` then tries others.
-                self.render(self.graph(seed=_UNTIMED_SEED))
-                self._settle()
+                self._warm_up()
         self._built = self.server.status()
         # Otherwise this would time ComfyUI against itself.
         if failures := job_failures(self._built):
             raise RenderError(failures[0])
         if not self._built["calls"]["compiled"]:
             raise RenderError(self.server.get("/kiln/models")["report"])
+
+    def _warm_up(self) -> None:
+        """New code is compared with eager in its first run. `auto` also tries rivals, and times one step in eager."""
+        needed, quiet = _QUIET_RUNS_OF_AUTO if self.figures.name == "auto" else 1, 0
+        seeds = itertools.count(_UNTIMED_SEED)
+        while quiet < needed:
+            built = self.server.status()["compiles"]
+            self.render(self.graph(seed=next(seeds)))
+            self._settle()
+            quiet = quiet + 1 if self.server.status()["compiles"] == built else 0
 
     def _settle(self) -> None:
         while any(job["state"] in ("queued", "running") for job in self.server.status()["jobs"]):
