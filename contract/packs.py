@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 PREFIX = "kiln_packs"
+MODEL_CODE = ("comfy.", f"{PREFIX}.")
+"""How the names of the modules start that a block's own code can be in."""
 _DOT = "_x_"
 
 FOLDERS: list[str] = []

@@ -11,8 +11,6 @@ from ..contract import packs
 from ..contract.messages import ABSENT
 from ..contract.values import Spec, frozen
 
-_MODEL_CODE = ("comfy.", f"{packs.PREFIX}.")
-
 
 class AttributeWatch:
     def __init__(self, described: Mapping[nn.Module, tuple[str, Mapping[str, Spec]]]) -> None:
@@ -25,7 +23,7 @@ class AttributeWatch:
         def read(module: nn.Module, name: str) -> Any:
             if name != "__dict__":
                 self._read.add((module, name))
-            elif module in self._described and sys._getframe(1).f_globals["__name__"].startswith(_MODEL_CODE):
+            elif module in self._described and sys._getframe(1).f_globals["__name__"].startswith(packs.MODEL_CODE):
                 self._read.update((module, each) for each in self._described[module][1])
             return object.__getattribute__(module, name)
 

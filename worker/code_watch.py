@@ -16,7 +16,7 @@ from ..contract.code import fingerprint, globals_read
 from ..contract.objects import is_plain_class
 from ..contract.values import Spec, parts_of, reference, resolve
 
-_WATCHED = ("comfy.", "torch.nn.modules.", f"{packs.PREFIX}.")
+_WATCHED = (*packs.MODEL_CODE, "torch.nn.modules.")
 _CALL_MACHINERY = "torch.nn.modules.module"
 _WRITES_OUTSIDE = ("STORE_GLOBAL", "DELETE_GLOBAL")
 _NAMED = ("namedtuple", "dataclass", "object", "closure", "reference")

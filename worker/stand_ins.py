@@ -15,8 +15,6 @@ from .attention import AttentionStandIn
 from .code_watch import unobserved
 from .kitchen import kitchen_stand_ins
 
-_OWNERS = ("comfy.", f"{packs.PREFIX}.")
-
 
 class StandIns:
     """Replaces attention with Kiln's op, and ComfyUI's weight paging with a plain cast."""
@@ -54,7 +52,9 @@ class StandIns:
         self.marks = {id(stand_in): STOCK for stand_in in by_original.values()}
         self.marks[id(by_original[id(optimized_attention)])] = ATTENTION
         owners = [
-            each for name, each in list(sys.modules.items()) if name.startswith(_OWNERS) or name == "comfy_kitchen"
+            each
+            for name, each in list(sys.modules.items())
+            if name.startswith(packs.MODEL_CODE) or name == "comfy_kitchen"
         ]
         places = [
             (vars(owner), name, value)
