@@ -20,7 +20,7 @@ from inductor.programs import error  # noqa: E402
 pytestmark = pytest.mark.skipif(not has_dynamic_vram(), reason="This ComfyUI has no dynamic VRAM.")
 
 WIDTH = 32
-ROWS = torch.randn(2, WIDTH)
+ROWS = torch.randn(2, WIDTH, generator=torch.Generator().manual_seed(0))
 
 
 def quantised_block(name):

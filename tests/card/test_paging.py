@@ -18,7 +18,7 @@ from comfyui_kiln.runtime.blocks.fetcher import Fetcher  # noqa: E402
 
 needs_paging = pytest.mark.skipif(not has_dynamic_vram(), reason="This ComfyUI has no dynamic VRAM.")
 WIDTH, LAYERS, BLOCKS = 32, 3, 4
-ROWS = torch.randn(2, WIDTH)
+ROWS = torch.randn(2, WIDTH, generator=torch.Generator().manual_seed(0))
 
 
 class OtherLinear(comfy.ops.disable_weight_init.Linear):
