@@ -35,9 +35,23 @@ def _code_text(code: types.CodeType) -> str:
     return repr((code.co_code, constants, code.co_names, code.co_varnames))
 
 
+def _as_function(target: Any) -> Any:
+    """What runs when a method or a property is used."""
+    return target.fget if isinstance(target, property) else getattr(target, "__func__", target)
+
+
+def functions_within(target: Any) -> Iterator[types.FunctionType]:
+    """The function behind a method or a property, and those that it decorates."""
+    while isinstance(target := _as_function(target), types.FunctionType):
+        yield target
+        target = getattr(target, "__wrapped__", None)
+
+
 def fingerprint(target: Any) -> str | None:
     """Text that is equal in two processes when `target` behaves the same. None for state that cannot be compared."""
-    target = getattr(target, "__func__", target)
+    target = _as_function(target)
+    if isinstance(target, types.WrapperDescriptorType):
+        return target.__qualname__
     if isinstance(target, types.FunctionType):
         # A default `{}` is shared state that ComfyUI writes to.
         defaults = [*(target.__defaults__ or ()), *(target.__kwdefaults__ or {}).values()]
@@ -55,8 +69,8 @@ def fingerprint(target: Any) -> str | None:
 
 def is_stock(function: Any) -> bool:
     """Whether ComfyUI or torch wrote this. The file decides, since `functools.wraps` copies every name."""
-    function = getattr(function, "__func__", function)
-    if isinstance(function, types.BuiltinFunctionType):
+    function = _as_function(function)
+    if isinstance(function, (types.BuiltinFunctionType, types.WrapperDescriptorType)):
         return True
     if not isinstance(function, types.FunctionType):
         return False

@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 from .. import patient_files
 from .card import Card
 from .sizes import Condition
+from .tape import Tape
 from .values import Spec
 
 SETUP = "setup.json"
@@ -22,6 +23,8 @@ PATCH_TABLES = ("patches", "patches_replace")
 """The entries of `transformer_options` that hold other nodes' code by name. A missing table counts as empty."""
 ABSENT: Spec = ("absent",)
 """In place of the value of an attribute that a module lacks."""
+WEIGHT = "weight"
+"""Begins the spec of a weight that the trace holds in another form than the server. Facts about it follow."""
 STORED = "stored"
 """In place of a dtype: the one that the weight is stored in."""
 
@@ -116,9 +119,11 @@ class TimingTask(ArtifactTask):
     """Whether the weights may overlap in memory."""
 
 
-class RehearsalTask(ArtifactTask):
-    rehearsed_shapes: list[list[int]]
-    """Of the inputs."""
+class RehearsalTask(TypedDict):
+    tape: Tape
+    device: str
+    artifacts: list[tuple[str, dict[str, Any]]]
+    """The backend and the handle of each that the tape calls. They lie in the job's folder, by `artifact_folder`."""
 
 
 class Guards(TypedDict):
@@ -131,6 +136,10 @@ class Guards(TypedDict):
     sizes: list[Condition]
     attributes: list[tuple[str, str, Spec]]
     """Each that the block read: the dotted path of its module, its name, and its value or ABSENT."""
+
+
+def artifact_folder(number: int) -> str:
+    return f"{ARTIFACT}{number or ''}"
 
 
 def presence(table: Mapping[str, Any], name: str) -> str:

@@ -4,6 +4,7 @@ ComfyUI imports a pack under a name made from its path. Between the two sides it
 """
 
 import functools
+import hashlib
 import inspect
 import os
 import sys
@@ -63,14 +64,24 @@ def _package(name: str, path: list[str]) -> types.ModuleType:
     return package
 
 
+def source_digest(shared: str) -> str:
+    """Of the file behind a pack's module. Empty if there is none."""
+    pack, parts = pack_named_in(shared), shared.split(".")[2:]
+    places = [Path(folder, pack, *parts) for folder in FOLDERS]
+    files = (file for place in places for file in (place.with_suffix(".py"), place / "__init__.py") if file.is_file())
+    return next((hashlib.sha256(file.read_bytes()).hexdigest()[:16] for file in files), "")
+
+
 def pack_of(thing: Any) -> str | None:
     """The name of the pack that defines this function, class or object."""
+    thing = thing.fget if isinstance(thing, property) else thing
     while isinstance(thing, functools.partial) or inspect.ismethod(thing):
         thing = thing.func if isinstance(thing, functools.partial) else thing.__func__
-    if not inspect.isfunction(thing):
+    if inspect.isfunction(thing):
+        file = thing.__code__.co_filename
+    else:
         cls = thing if inspect.isclass(thing) else type(thing)
-        thing = next(filter(inspect.isfunction, vars(cls).values()), None)
-    file = thing.__code__.co_filename if thing else ""
+        file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
     inside = (file.removeprefix(folder + os.sep) for folder in FOLDERS if file.startswith(folder + os.sep))
     return next((Path(path).parts[0].removesuffix(".py") for path in inside), None)
 

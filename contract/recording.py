@@ -21,6 +21,16 @@ class Buffers:
     inputs: list[torch.Tensor]
     outputs: list[torch.Tensor]
 
+    def __post_init__(self) -> None:
+        dtypes = [tensor.dtype for tensor in self.inputs]
+        places = [[at for at, each in enumerate(dtypes) if each == dtype] for dtype in dict.fromkeys(dtypes)]
+        self._by_dtype = [(group, [self.inputs[at] for at in group]) for group in places]
+
+    def fill(self, inputs: Sequence[torch.Tensor]) -> None:
+        """Torch copies many tensors in one launch only if they have the same dtype."""
+        for group, buffers in self._by_dtype:
+            torch._foreach_copy_(buffers, list(map(inputs.__getitem__, group)))
+
     @classmethod
     def like(cls, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> "Buffers":
         with torch.inference_mode(False):
@@ -33,7 +43,7 @@ class Graph:
     buffers: Buffers
 
     def replay(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        torch._foreach_copy_(self.buffers.inputs, list(inputs))
+        self.buffers.fill(inputs)
         self.recording.replay()
         return list(map(torch.Tensor.clone, self.buffers.outputs))
 

@@ -10,6 +10,7 @@ from .. import backends
 from ..runtime import options as widget_values
 from ..runtime.failure import KilnError
 from ..runtime.options import NodeOptions, Options
+from ..runtime.shield import Original, shielded
 
 CATEGORY = "Kiln"
 OPTIONS = io.Custom("KILN_OPTIONS")
@@ -58,18 +59,22 @@ class _CompileNode(io.ComfyNode):
 
     @classmethod
     def execute(cls, **inputs: Any) -> Any:
+        return io.NodeOutput(shielded(cls._attach, lambda source, _: source, inputs.pop(cls.INPUT), inputs))
+
+    @classmethod
+    def _attach(cls, original: Original, source: Any, widgets: dict[str, Any]) -> Any:
+        chosen = NodeOptions(**widgets, node_id=cls.hidden.unique_id)
+        original.is_strict = chosen.is_strict
         from ..runtime import host
 
-        source = inputs.pop(cls.INPUT)
-        chosen = NodeOptions(**inputs, node_id=cls.hidden.unique_id)
         # Asked before the rest of the runtime is imported, which could not be relied on then.
         if (reason := host.not_understood()) is None:
-            return io.NodeOutput(cls.wrap(source, chosen))
-        if chosen.on_failure == "error":
+            return cls.wrap(source, chosen)
+        if chosen.is_strict:
             raise KilnError(f"Kiln: {reason}.")
         logging.getLogger("kiln").warning("Kiln: the %s runs uncompiled: %s.", cls.TITLE, reason)
         host.show_on_node(host.address_of(cls.hidden.unique_id), f"Uncompiled\n{reason}")
-        return io.NodeOutput(source)
+        return source
 
     @staticmethod
     def wrap(source: Any, chosen: NodeOptions) -> Any:

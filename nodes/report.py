@@ -4,6 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..runtime.shield import Original, fault, shielded
 from .compile import CATEGORY
 
 
@@ -23,7 +24,15 @@ class KilnReport(io.ComfyNode):
 
     @classmethod
     def execute(cls, value: Any) -> Any:
+        text = shielded(cls._report, lambda: f"{fault()}.")
+        return io.NodeOutput(value, text, ui={"text": [text]})
+
+    @classmethod
+    def _report(cls, _: Original) -> str:
         from ..runtime import host
+
+        if reason := host.not_understood():
+            return f"Uncompiled\n{reason}."
         from ..runtime.attach.controlnet import finish_open_runs
         from ..runtime.diagnostics.report import full_report
         from ..runtime.engine import engine
@@ -31,4 +40,4 @@ class KilnReport(io.ComfyNode):
         finish_open_runs()
         text = full_report(list(engine().journal.runs), engine().settings, cls.hidden.unique_id)
         host.show_on_node(host.address_of(cls.hidden.unique_id), text)
-        return io.NodeOutput(value, text, ui={"text": [text]})
+        return text

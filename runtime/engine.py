@@ -17,7 +17,7 @@ from .advice import point_commands_at
 from .artifacts.cache import Cache
 from .artifacts.history import History
 from .artifacts.library import Library
-from .artifacts.quarantine import CrashRecorder, fatal_artifacts
+from .artifacts.quarantine import CrashRecorder, cards_that_died_recording, fatal_artifacts
 from .blocks.block import Block
 from .blocks.fetcher import Fetcher
 from .builds.circuit_breaker import CircuitBreaker
@@ -29,15 +29,18 @@ from .builds.retry import Retry
 from .builds.runner import JobRunner
 from .builds.thread import BuildThread
 from .dispatch.compiled_calls import CompiledCalls
-from .dispatch.cuda_graphs import CudaGraphs
 from .dispatch.outcome import Journal
 from .dispatch.region import Dispatch
-from .dispatch.replay import KeptSteps, Replay
 from .dispatch.run import Run, RunHeading
 from .dispatch.speed import StepSpeeds
 from .dispatch.step_timer import StepTimer
 from .dispatch.tally import Tallies
 from .folders import choose_temp_folder
+from .graphs import fatal_recordings
+from .graphs.cuda_graphs import CudaGraphs
+from .graphs.memory import ModelMemory
+from .graphs.run_graphs import RunGraphs
+from .graphs.whole_step import LastModel
 from .options import NodeOptions
 from .planning.candidate import Records
 from .planning.planner import Planner
@@ -76,23 +79,24 @@ class Engine:
         self.queue = BuildQueue(self.jobs, host, self.settings.turn_after_s, ram_cap=runner.automatic_cap)
         runner.on_progress = self.queue.board.note
         self.builds = BuildThread(self.queue, runner)
-        self._cuda_graphs: WeakKeyDictionary[nn.Module, CudaGraphs] = WeakKeyDictionary()
+        self._cuda_graphs = CudaGraphs(lambda device: self._recorder.recording_graph(host.card_name(device)))
+        self._memories: WeakKeyDictionary[nn.Module, ModelMemory] = WeakKeyDictionary()
         self._speeds: WeakKeyDictionary[nn.Module, StepSpeeds] = WeakKeyDictionary()
 
     def start_run(
         self,
         kind: str,
         node: NodeOptions,
-        model: nn.Module,
+        model: object,
         *,
         may_unload: bool = True,
         kept_blocks: dict[nn.Module, Block] | None = None,
-        kept_steps: KeptSteps | None = None,
+        last_model: LastModel | None = None,
     ) -> Run:
         """`kind` is the node's. `may_unload` is false once a sampler is under way, as its models must then stay.
 
         `kept_blocks` carries the blocks' descriptions from run to run. On a GPU, making them takes as long as a step.
-        Whole steps are replayed only with `kept_steps` to keep them in.
+        Whole steps are replayed only with `last_model`. If `model` is no torch module, the run can only stand aside.
         """
         self.retry.follow_command_line()
         self._full_disks.retry_if_freed(host.prompt_id())
@@ -101,17 +105,19 @@ class Engine:
         address = host.address_of(node.node_id) if node.node_id else f"everywhere/{name}"
         self.queue.board.begin_run(address, name if node.node_id is None else f"{name}, node {node.node_id}")
         self.queue.before_sampling(may_unload=may_unload)
-        graphs, why_no_graphs = self._graphs_for(model)
         tallies, planner = Tallies(), Planner(node, self.settings, self._records, self.queue, address)
-        compiled = CompiledCalls(tallies, self.failures, graphs, Fetcher() if self.settings.prefetch else None)
+        compiled = CompiledCalls(tallies, self.failures, Fetcher() if self.settings.prefetch else None)
         kept_blocks = {} if kept_blocks is None else kept_blocks
         dispatch = Dispatch(node, planner, self.queue, self.failures, tallies, compiled, kept_blocks)
-        heading = RunHeading(kind, name, node.in_force(self.settings), why_no_graphs)
-        replay = None
-        if kept_steps is not None and self.settings.graphs:
-            replay = Replay(dispatch, kept_steps, graphs)
-        speeds = self._speeds.setdefault(model, StepSpeeds())
-        return Run(heading, dispatch, self._recorder, self._timer, speeds, self.journal, graphs, replay)
+        speeds, shortcuts = StepSpeeds(), None
+        if isinstance(model, nn.Module):
+            speeds = self._speeds.setdefault(model, speeds)
+            if self.settings.graphs:
+                memory = self._memories.setdefault(model, ModelMemory())
+                shortcuts = RunGraphs(dispatch, memory, last_model, *self._graphs_or_obstacle())
+                compiled.on_short_memory = self._cuda_graphs.clear
+        heading = RunHeading(kind, name, node.in_force(self.settings))
+        return Run(heading, dispatch, self._recorder, self._timer, speeds, self.journal, shortcuts)
 
     def close(self) -> None:
         """Cancel the builds, and leave no thread, process or scratch folder."""
@@ -121,23 +127,20 @@ class Engine:
         self._recorder.close()
         self.cache.close()
 
-    def _graphs_for(self, model: nn.Module) -> tuple[CudaGraphs | None, str]:
-        """The model's graphs, or what stands in their way on a card."""
-        if not (self.settings.graphs and host.has_cuda()):
+    def _graphs_or_obstacle(self) -> tuple[CudaGraphs | None, str]:
+        if not host.has_cuda():
             return None, ""
-        if obstacle := host.obstacle_to_cuda_graphs():
-            self._cuda_graphs.pop(model, None)
+        history = self._records.history
+        if obstacle := host.obstacle_to_cuda_graphs() or fatal_recordings.obstacle(history, host.card_name()):
             return None, obstacle
-        host.when_memory_is_short(self._drop_graphs)
-        return self._cuda_graphs.setdefault(model, CudaGraphs()), ""
-
-    def _drop_graphs(self) -> bool:
-        return sum(graphs.clear() for graphs in list(self._cuda_graphs.values())) > 0
+        host.when_memory_is_short(self._cuda_graphs.give_back)
+        return self._cuda_graphs, ""
 
 
 def _announce_quarantines(runs: Path, history: History, failures: FailureLog) -> None:
     """Of the artifacts that an earlier server died in, or that broke its GPU."""
     found = history.take_announcements()
+    found += [fatal_recordings.note_death(history, card) for card in cards_that_died_recording(runs)]
     for entry_id, failure, stacks in fatal_artifacts(runs):
         history.reject(entry_id, failure)
         found.append(failure)

@@ -1,5 +1,6 @@
 """A failure, and how it is put to users: stage, cause, what Kiln did instead, what they can do, and a reproducer."""
 
+import re
 from dataclasses import dataclass
 
 from .advice import runnable
@@ -21,10 +22,15 @@ _STAGES = {
     "probe": "before the build",
     "start": "while its worker started",
     "rehearsal": "when the worker recorded it as a CUDA graph",
+    "recording": "in the server",
     "load": "when the artifact was loaded",
     "verify": "at the comparison with eager",
     "run": "while the artifact ran",
 }
+_STICKY_ERROR = re.compile(
+    r"illegal (memory access|instruction)|misaligned address|launch (failure|timed out)|device-side assert"
+    r"|hardware stack error|invalid program counter|CUDA_ERROR_(ILLEGAL_ADDRESS|LAUNCH_FAILED)"
+)
 
 
 class KilnError(RuntimeError):
@@ -54,7 +60,7 @@ class Failure:
     def explain(self, *, falls_back: bool = True) -> str:
         when = _STAGES.get(self.stage, f"at the stage {self.stage}")
         instead = "It runs uncompiled, so the picture is not affected." if falls_back else "on_failure is set to error."
-        if self.stage == "rehearsal":
+        if self.stage in ("rehearsal", "recording"):
             instead = "It still runs compiled, without a graph."
         sentences = [
             f"{self.region} failed with {self.backend} {when} ({self.kind}): {self.cause.rstrip('.')}.",
@@ -67,3 +73,8 @@ class Failure:
 
 def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+def is_device_fault(error: BaseException) -> bool:
+    """Whether a kernel has broken the GPU's context, so that every later call in this process fails as well."""
+    return _STICKY_ERROR.search(str(error)) is not None

@@ -50,6 +50,11 @@ class NodeOptions:
         return self.mode == "off"
 
     @property
+    def is_strict(self) -> bool:
+        """Whether a failure ends the prompt."""
+        return self.on_failure == "error"
+
+    @property
     def waits(self) -> bool:
         return self.mode == "wait"
 
@@ -57,7 +62,7 @@ class NodeOptions:
     def takes_drafts(self) -> bool:
         """Not if a failed build must end this very prompt, or a cold run must have the bits of a warm one."""
         is_static = self.options is not None and self.options.shapes == "static"
-        return self.waits and self.on_failure != "error" and not (is_static or self.needs_final_code)
+        return self.waits and not (self.is_strict or is_static or self.needs_final_code)
 
     @property
     def lowers_precision(self) -> bool:

@@ -38,7 +38,7 @@ def serve(folder: Path) -> None:
         task = messages.read(job_folder / messages.TASK)
         on_stage = partial(_note_stage, job_folder / messages.STAGES)
         try:
-            kinds = {"rehearsed_shapes": rehearsal, "trial": trial, "handle": timing}
+            kinds = {"tape": rehearsal, "trial": trial, "handle": timing}
             result = next((kinds[mark] for mark in kinds if mark in task), job).run(task, job_folder, on_stage)
         except Exception as error:
             traceback.print_exc()

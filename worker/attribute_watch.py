@@ -37,6 +37,7 @@ class AttributeWatch:
         found = []
         for module, name in self._read:
             path, specs = self._described.get(module, (None, {}))
-            if path is not None and (name in specs or not hasattr(module, name)):
+            # A plain weight has no spec, and that of a quantised one must not pass for it.
+            if path is not None and (name in specs or name == "weight" or not hasattr(module, name)):
                 found.append((path, name, frozen(specs.get(name, ABSENT))))
         return sorted(found, key=lambda guard: guard[:2])

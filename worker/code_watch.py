@@ -12,12 +12,14 @@ from typing import Any
 import torch
 
 from ..contract import Uncompilable, packs
-from ..contract.code import fingerprint, globals_read
+from ..contract.code import fingerprint, functions_within, globals_read
 from ..contract.objects import is_plain_class
 from ..contract.values import Spec, parts_of, reference, resolve
 
 _WATCHED = (*packs.MODEL_CODE, "torch.nn.modules.")
 _CALL_MACHINERY = "torch.nn.modules.module"
+_ALWAYS_RUN = ("forward", "__call__", "_call_impl", "__getattr__", "__getattribute__")
+"""Python's way to a module is not watched, and the server's layers may go through `super().forward` too."""
 _WRITES_OUTSIDE = ("STORE_GLOBAL", "DELETE_GLOBAL")
 _NAMED = ("namedtuple", "dataclass", "object", "closure", "reference")
 
@@ -87,8 +89,7 @@ class CodeWatch:
             return
         for name in dir(cls):
             method = getattr(cls, name, None)
-            # The server's layers may take the path through `super().forward`, which the trace never does.
-            has_run = name == "forward" or (isinstance(method, types.FunctionType) and method.__code__ in self._ran)
+            has_run = name in _ALWAYS_RUN or any(each.__code__ in self._ran for each in functions_within(method))
             # A module's class attributes are described with its own, and so need no guard here.
             if has_run or (is_plain_class(cls) and not callable(method) and not name.startswith("__")):
                 yield (module, f"{qualname}.{name}"), method

@@ -1,6 +1,7 @@
 """One build, from the request to an artifact that has run once or, without the card, is ready for its trial."""
 
 import contextlib
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,11 @@ from .. import backends
 from ..backends.described_card import answering_for
 from ..contract import Uncompilable, messages
 from ..contract.comparison import ROUNDING_LAYERS
+from ..contract.packs import source_digest
 from .cut import cut_out, operations
 from .precision import lower_precision
 from .size_guards import size_guards
+from .skeleton import Unimportable
 from .trace import Trace
 from .trial import first_run
 from .trial_plan import plan_trial
@@ -45,7 +48,13 @@ def _build(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], Non
     artifact.mkdir()
 
     on_stage("export")
-    trace = Trace(request, is_fake=card is not None)
+    try:
+        trace = Trace(request, is_fake=card is not None)
+    except Unimportable as reason:
+        traceback.print_exc()
+        source = [reason.module, source_digest(reason.module)]
+        guards: dict[str, list[Any]] = {name: [] for name in messages.Guards.__annotations__}
+        return {"guards": guards, "declined": str(reason), "unimportable": source}
     try:
         expected = trace.run_eager()
         program = trace.export(task["dynamic"])

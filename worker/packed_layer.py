@@ -16,16 +16,14 @@ _INT8_SPREAD = 73
 
 
 class PackedLinear(torch.nn.Module):
-    """A block may ask for the type and shape of its weight, but a trace that computes with it fails."""
+    """A block may ask for its bias's type, but a trace that computes with it fails. The skeleton sets `weight`."""
 
     def __init__(self, description: dict[str, Any]) -> None:
         super().__init__()
         self._packing = packing.Packing(*description["packed"])
         self.in_features, self.out_features = description["features"]
         self.tensors: dict[str, Any] = dict.fromkeys(description["parts"])
-        shape = torch.Size((self.out_features, self.in_features))
-        self.weight = SimpleNamespace(dtype=getattr(torch, description["dtype"]), shape=shape)
-        self.bias = self.weight if "bias" in self.tensors else None
+        self.bias = SimpleNamespace(dtype=getattr(torch, description["dtype"])) if "bias" in self.tensors else None
 
     @property
     def rounds_input(self) -> bool:

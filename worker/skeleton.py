@@ -8,19 +8,41 @@ import torch
 
 from ..backends.opaque_call import ADAPTER, describe_call, opaque_call
 from ..backends.opaque_linear import Layer, opaque_linear
-from ..contract.packs import is_pack_module
+from ..contract import Uncompilable
+from ..contract.messages import WEIGHT
+from ..contract.packs import is_pack_module, pack_named_in
 from ..contract.values import OPAQUE, Spec, decode, dtype_name, encode_or_opaque, frozen, resolve
 from .examples import random_tensors
 from .options import Hidden
 from .packed_layer import PackedLinear
+from .weight_stand_in import weight_stand_in
 
 Slot = tuple[dict[str, Any], str]
 
 _SPARE_ROWS = 32
 
 
+class Unimportable(Uncompilable):
+    """A pack's file needs something that only the server has, such as the server itself."""
+
+    def __init__(self, module: str) -> None:
+        file, pack = module.rpartition(".")[2], pack_named_in(module)
+        super().__init__(f"its class is in {file}.py, which cannot be imported outside the server ({pack})")
+        self.module = module
+
+
+def _class_named(module: str, name: str) -> Any:
+    try:
+        return resolve(module, name)
+    except Exception as error:
+        # These two are the machine's, and may pass.
+        if not is_pack_module(module) or isinstance(error, (MemoryError, OSError)):
+            raise
+        raise Unimportable(module) from error
+
+
 class _OpaqueLinear(torch.nn.Module):
-    """A block may ask whether it has a weight or a bias, but a trace that looks into one fails."""
+    """A block may ask whether it has a bias, but a trace that looks into it fails."""
 
     def __init__(self, number: int, description: dict[str, Any]) -> None:
         super().__init__()
@@ -55,7 +77,8 @@ def _mark(value: Any) -> object:
 
 
 class Skeleton:
-    def __init__(self, description: dict[str, Any]) -> None:
+    def __init__(self, description: dict[str, Any], device: torch.device) -> None:
+        self._device = device
         self._matrices = functools.cache(_random_matrix)
         self._slots: list[Slot] = []
         self.owners: list[torch.nn.Module] = []
@@ -90,19 +113,16 @@ class Skeleton:
             number = len(self.opaque_layers)
             layer = _OpaqueLinear(number, description)
             self.opaque_layers.append(functools.partial(_random_linear, self._matrices, number, layer.out_features))
+            self._set_attributes(layer, description, path)
             return layer
         if "packed" in description:
             return self._build_packed(description, path)
-        cls = resolve(*description["class"])
+        cls = _class_named(*description["class"])
         if not issubclass(cls, torch.nn.Module):
             raise TypeError(f"{cls.__name__} is not a module")
         module: torch.nn.Module = object.__new__(cls)
         torch.nn.Module.__init__(module)
-        self.described[module], self.paths[id(module)] = (path, description["attributes"]), path
-        for name, spec in description["attributes"].items():
-            value = vars(module)[name] = Hidden(("its attribute", name)) if frozen(spec) == OPAQUE else decode(spec)
-            if spec[0] in ("opaque", "object", "dataclass"):
-                self.paths[id(value)] = f"{path}.{name}".lstrip(".")
+        self._set_attributes(module, description, path)
         if description.get("adapted"):
             vars(module)["forward"] = functools.partial(_with_adapter, module.forward, path)
         if hasattr(cls, "comfy_cast_weights"):
@@ -118,8 +138,20 @@ class Skeleton:
             module._modules[name] = child and self._build(child, f"{path}.{name}".lstrip("."))
         return module
 
+    def _set_attributes(self, module: torch.nn.Module, description: dict[str, Any], path: str) -> None:
+        specs = description.get("attributes", {})
+        self.described[module], self.paths[id(module)] = (path, specs), path
+        for name, spec in specs.items():
+            if spec[0] == WEIGHT:
+                vars(module)[name] = weight_stand_in(decode(spec[1]), self._device)
+                continue
+            value = vars(module)[name] = Hidden(("its attribute", name)) if frozen(spec) == OPAQUE else decode(spec)
+            if spec[0] in ("opaque", "object", "dataclass"):
+                self.paths[id(value)] = f"{path}.{name}".lstrip(".")
+
     def _build_packed(self, description: dict[str, Any], path: str) -> PackedLinear:
         layer = PackedLinear(description)
+        self._set_attributes(layer, description, path)
         self._slots += [(layer.tensors, name) for name in layer.tensors]
         self.owners += [layer] * len(layer.tensors)
         if description.get("adapted"):

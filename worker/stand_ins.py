@@ -10,10 +10,11 @@ import torch
 
 from ..backends.attention import attention
 from ..contract import Uncompilable, packs
-from ..contract.code import ATTENTION, STOCK
+from ..contract.code import ATTENTION, STOCK, fingerprint
 from .attention import AttentionStandIn
 from .code_watch import unobserved
 from .kitchen import kitchen_stand_ins
+from .weight_stand_in import require_real, through_the_layer
 
 
 class StandIns:
@@ -51,6 +52,9 @@ class StandIns:
         }
         self.marks = {id(stand_in): STOCK for stand_in in by_original.values()}
         self.marks[id(by_original[id(optimized_attention)])] = ATTENTION
+        if folding := getattr(ops, "linear_input_act", None):
+            stand_in = by_original[id(folding)] = through_the_layer(folding)
+            self.marks[id(stand_in)] = str(fingerprint(folding))
         owners = [
             each
             for name, each in list(sys.modules.items())
@@ -84,7 +88,10 @@ class StandIns:
             dtype = dtype or input.dtype
             bias_dtype = bias_dtype or dtype
         self.casts[layer].append((dtype, bias_dtype))
-        weight, bias = _in_dtype(layer.weight, dtype), _in_dtype(layer.bias, bias_dtype)
+        # Read past the attribute, which is what the block's own code sees, and is a guard if it does.
+        stored = layer._parameters.get("weight", vars(layer).get("weight"))
+        require_real(stored)
+        weight, bias = _in_dtype(stored, dtype), _in_dtype(layer.bias, bias_dtype)
         return (weight, bias, None) if offloadable else (weight, bias)
 
 

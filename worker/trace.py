@@ -61,7 +61,7 @@ class Trace:
             self.inputs = random_tensors(request["inputs"], device, weights=False)
         self._call = request["call"]
         self._takes_indices = any(tensor.dtype in (torch.int32, torch.int64) for tensor in self.inputs)
-        self._skeleton = Skeleton(request["skeleton"])
+        self._skeleton = Skeleton(request["skeleton"], device)
         if not is_fake:
             self.weights = self._skeleton.plausible(self.weights)
         packed = [owner for owner in self._skeleton.owners if isinstance(owner, PackedLinear)]

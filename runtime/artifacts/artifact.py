@@ -85,9 +85,11 @@ class Artifact:
 
     def deliver(self, call: Call, outputs: Sequence[torch.Tensor]) -> object:
         """Change the inputs and options that the block would have changed, and give what it would have returned."""
-        for name, spec in self._options_set.items():
-            assert call.options is not None
-            call.options[name] = decode(spec, call.tensors)
+        options = {name: decode(spec, call.tensors) for name, spec in self._options_set.items()}
+        result = call.settle(decode(self.returned, [*call.tensors, *outputs[len(self.written) :]]))
+        # Nothing of Kiln's may follow these writes. If it failed, eager would run on what they have left.
+        if call.options is not None:
+            call.options.update(options)
         for place, index in enumerate(self.written):
             call.tensors[index].copy_(outputs[place])
-        return call.settle(decode(self.returned, [*call.tensors, *outputs[len(self.written) :]]))
+        return result

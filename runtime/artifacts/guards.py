@@ -157,7 +157,7 @@ def _compare_code(code: list[tuple[str, str, str]]) -> Miss | None:
         # A pack that has been updated is not in its own way.
         shared = shared_name(module)
         is_own = is_pack_module(shared) and pack_of(target) == pack_named_in(shared)
-        if callable(target) and not (is_stock(target) or is_own):
+        if (callable(target) or isinstance(target, property)) and not (is_stock(target) or is_own):
             return Miss(f"another pack replaced {path}{blame(target)}", foreign=True)
         changed = changed or Miss(f"{path} in {shared} changed", foreign=False)
     return changed

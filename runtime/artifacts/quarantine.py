@@ -11,6 +11,7 @@ import faulthandler
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -20,15 +21,17 @@ from ...store import Scratch, abandoned_scratch, sweep_scratch
 from ..failure import Failure
 
 _FAULT = "fault.txt"
+_RECORDING = "recording.txt"
 _FAULT_HEADING = re.compile(r"(?:Fatal Python error|Windows fatal exception): (.+)")
-_MARK = re.compile(r" in <kiln artifact (\S+) (\S+) ([^\s>]+)")
+_LABEL_START = "<kiln artifact"
+_MARK = re.compile(rf" in {_LABEL_START} (\S+) (\S+) ([^\s>]+)")
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 
 
 def label(entry_id: str, backend: str, region: str) -> str:
-    return f"<kiln artifact {entry_id} {backend} {quote(region)}>"
+    return f"{_LABEL_START} {entry_id} {backend} {quote(region)}>"
 
 
 def marked(function: Callable[[_In], _Out], label: str) -> Callable[[_In], _Out]:
@@ -60,6 +63,20 @@ class CrashRecorder:
             self._scratch.remove()
 
     @contextlib.contextmanager
+    def recording_graph(self, card: str) -> Iterator[None]:
+        """Recordings are rare, and an abort in one may leave no stacks. So a file marks them while they last."""
+        mark = self._scratch and self._scratch.path / _RECORDING
+        with contextlib.suppress(OSError):
+            if mark:
+                mark.write_text(card, encoding="utf-8")
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                if mark:
+                    mark.unlink()
+
+    @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """The process has one fault handler, so Kiln borrows it for a step at a time."""
         if self._fault is None or self._depth:
@@ -81,11 +98,22 @@ class CrashRecorder:
                     faulthandler.enable(sys.__stderr__, all_threads=False)
 
 
+def cards_that_died_recording(parent: Path) -> list[str]:
+    """The card of each server that died while it recorded a CUDA graph. Ask before `fatal_artifacts`."""
+    cards = []
+    for folder in abandoned_scratch(parent):
+        with contextlib.suppress(OSError, ValueError):
+            cards.append((folder / _RECORDING).read_text(encoding="utf-8"))
+    return cards
+
+
 def fatal_artifacts(parent: Path) -> list[tuple[str, Failure, str]]:
     """For each server that died inside an artifact: the entry's id, the failure and the stacks. Tells each once."""
     found = []
     for folder in abandoned_scratch(parent):
         with contextlib.suppress(OSError, ValueError):
+            if (folder / _RECORDING).exists():
+                continue  # The recording is to blame, not the artifact that it had reached.
             stacks = (folder / _FAULT).read_text(encoding="utf-8", errors="replace")
             # Those before the last were handled.
             *_, fault = None, *_FAULT_HEADING.finditer(stacks)
@@ -96,3 +124,9 @@ def fatal_artifacts(parent: Path) -> list[tuple[str, Failure, str]]:
                 found.append((entry_id, Failure("crash", backend, region, "run", cause, advice), stacks))
     sweep_scratch(parent)
     return found
+
+
+def is_from_artifact(error: BaseException) -> bool:
+    """Whether it was raised while an artifact's program ran."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code.co_name.startswith(_LABEL_START) for frame, _ in frames)

@@ -8,7 +8,6 @@ import asyncio
 import logging
 import threading
 import weakref
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -19,6 +18,7 @@ from ..dispatch.run import Run
 from ..engine import engine
 from ..failure import KilnError
 from ..options import NodeOptions
+from ..shield import Original
 from .attachment import Attachment, intercept
 
 _ARGUMENT = "kiln_attachment"
@@ -38,10 +38,14 @@ def finish_open_runs() -> None:
         _open.runs.pop(next(iter(_open.runs))).finish()
 
 
-def _forward(method: Callable[..., Any], model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    attachment = kwargs.pop(_ARGUMENT, None)
+def _forward(
+    method: Original, model: nn.Module, /, *args: Any, kiln_attachment: Attachment | None = None, **kwargs: Any
+) -> Any:
     step = partial(method, model, *args, **kwargs)
-    run = attachment and not attachment.node.is_off and _run_of(model, attachment.node)
+    if kiln_attachment is None or (node := kiln_attachment.node).is_off:
+        return step()
+    method.is_strict = node.is_strict
+    run = _run_of(model, node)
     return run.run_step(model, step) if run else step()
 
 
@@ -72,12 +76,12 @@ def wrap_controlnet(control: Any, node: NodeOptions) -> Any:
     # A Control-LoRA makes its model when sampling starts.
     cls = comfy.cldm.cldm.ControlNet if isinstance(control, ControlLora) else type(model)
     if isinstance(control, ControlNet) and issubclass(cls, nn.Module):
-        intercept(cls, "forward", _forward)
+        intercept(cls, "forward", _forward, _ARGUMENT)
         attached = control.copy()
         attached.extra_args = {**attached.extra_args, _ARGUMENT: Attachment(node)}
         return attached
     reason = f"Kiln: a {type(control).__name__} is not a ControlNet that Kiln can compile."
-    if node.on_failure == "error":
+    if node.is_strict:
         raise KilnError(reason)
     logging.getLogger("kiln").warning("%s It runs uncompiled.", reason)
     return control

@@ -1,29 +1,32 @@
 """Attaches Kiln to a model patcher, through ComfyUI's own wrappers."""
 
 import logging
-from collections.abc import Callable
+from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from comfy.model_patcher import create_model_options_clone
 from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
+from torch import nn
 
 from ... import backends
 from .. import host
+from ..blocks.regions import is_torch_compiled
 from ..dispatch import foreign_code
 from ..dispatch.run import Run
 from ..engine import engine
 from ..failure import KilnError
 from ..options import NodeOptions
+from ..shield import Original, shielded
 from .attachment import Attachment
 from .controlnet import finish_open_runs
 
 _KEY = "kiln"
 _CORE_COMPILE = "torch.compile"
 _WITHIN_A_STEP = (WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL)
-_runs: ContextVar[dict[Any, Run] | None] = ContextVar("kiln_runs", default=None)
-"""By diffusion model, since a guider may sample with several."""
+_runs: ContextVar[dict[int, Run] | None] = ContextVar("kiln_runs", default=None)
+"""By the id of their network, since a guider may sample with several."""
 _by_default: "WeakKeyDictionary[Any, _Sampling]" = WeakKeyDictionary()
 
 
@@ -41,7 +44,7 @@ def wrap_model(patcher: Any, node: NodeOptions) -> Any:
     return clone
 
 
-def sample_by_default(sample: Callable[..., Any], guider: Any, /, *args: Any, **kwargs: Any) -> Any:
+def sample_by_default(sample: Original, guider: Any, /, *args: Any, **kwargs: Any) -> Any:
     """In place of a guider's method. Only the guider's options change, and only meanwhile: the model stays as it is."""
     patcher, own_options = guider.model_patcher, guider.model_options
     if not engine().settings.applies_everywhere or patcher.get_wrappers(WrappersMP.OUTER_SAMPLE, _KEY):
@@ -67,42 +70,57 @@ def _unwrapped(patcher: Any) -> Any:
 
 
 def _use_int8_attention(options: dict[str, Any], node: NodeOptions) -> None:
-    """A kernel that another node has chosen stays."""
+    """A kernel that another node has chosen stays. So do a checkpoint's own choices, which each step looks for."""
     if (override := host.int8_attention()) is not None:
         options.setdefault(host.OVERRIDE, override)
         return
     cause = (
         "8-bit attention needs an NVIDIA card, and a ComfyUI whose comfy-kitchen has it or the package sageattention"
     )
-    if node.on_failure == "error":
+    if node.is_strict:
         raise KilnError(f"Kiln: {cause}.")
     logging.getLogger("kiln").warning("Kiln: attention stays in the model's precision: %s.", cause)
 
 
+def _reason_to_leave_alone(network: Any, wrappers: dict[str, Any]) -> str | None:
+    if _CORE_COMPILE in wrappers.get(WrappersMP.APPLY_MODEL, {}):
+        return "TorchCompileModel compiles this model, so Kiln stands aside"
+    if not isinstance(network, nn.Module):
+        return "its network is no torch module, as with a prebuilt engine, so Kiln stands aside"
+    if is_torch_compiled(network):
+        return "another node has compiled its network with torch.compile, so Kiln stands aside"
+    return None
+
+
 class _Sampling(Attachment):
-    def sample(self, executor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Its `sample` and `apply` are ComfyUI's wrappers around a sampler run and around one step."""
+
+    def sample(self, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return shielded(self._sample, executor, *args, **kwargs)
+
+    def apply(self, executor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return shielded(self._apply, executor, *args, **kwargs)
+
+    def _sample(self, executor: Original, /, *args: Any, **kwargs: Any) -> Any:
         if self.node.is_off:
             return executor(*args, **kwargs)
-        patcher = executor.class_obj.model_patcher
-        model = patcher.get_model_object("diffusion_model")
-        runs = {model: engine().start_run("Model", self.node, model, kept_blocks=self.blocks, kept_steps=self.steps)}
-        configs = runs[model].dispatch.planner.configs(patcher.load_device)
-        workspace = max(
-            backends.backend(each.name).workspace_bytes(each.device) * bool(each.recipes) for each in configs
-        )
-        token = _runs.set(runs)
-        try:
-            with host.reserving_memory(workspace):
+        executor.is_strict = self.node.is_strict
+        patcher = executor.function.class_obj.model_patcher
+        network = patcher.get_model_object("diffusion_model") if hasattr(patcher.model, "diffusion_model") else None
+        run = engine().start_run("Model", self.node, network, kept_blocks=self.blocks, last_model=self.last_model)
+        runs = {id(network): run}
+        with ExitStack() as stack:
+            stack.callback(_finish, runs)
+            stack.callback(finish_open_runs)
+            stack.callback(_runs.reset, _runs.set(runs))
+            configs = [each for each in run.dispatch.planner.configs(patcher.load_device) if each.recipes]
+            workspaces = (backends.backend(each.name).workspace_bytes(each.device) for each in configs)
+            with host.reserving_memory(max(workspaces, default=0)):
                 return executor(*args, **kwargs)
-        finally:
-            _runs.reset(token)
-            finish_open_runs()
-            for run in runs.values():
-                run.finish()
 
-    def apply(
+    def _apply(
         self,
-        executor: Any,
+        executor: Original,
         x: Any,
         t: Any,
         c_concat: Any = None,
@@ -111,6 +129,7 @@ class _Sampling(Attachment):
         transformer_options: Any = None,
         **kwargs: Any,
     ) -> Any:
+        executor.is_strict = self.node.is_strict
         options = transformer_options or {}
         runs = _runs.get()
         # Outside a sampler run, inside another step, or on one of several GPUs' own threads.
@@ -124,17 +143,30 @@ class _Sampling(Attachment):
             }
             return executor(x, t, c_concat, c_crossattn, residuals, dict(options), **kwargs)
 
-        aside, wrappers = None, options.get("wrappers", {})
-        if _CORE_COMPILE in wrappers.get(WrappersMP.APPLY_MODEL, {}):
-            aside = "TorchCompileModel compiles this model, so Kiln stands aside"
-        # That node may have put its compiled module in the model's place already.
-        model = next(iter(runs)) if aside else executor.class_obj.diffusion_model
-        if model not in runs:
-            runs[model] = engine().start_run("Model", self.node, model, may_unload=False)
-        workload = (type(model).__name__, x.shape, getattr(c_crossattn, "shape", None))
+        model, wrappers = executor.function.class_obj, options.get("wrappers", {})
+        network: Any = getattr(model, "diffusion_model", None)
+        if aside := _reason_to_leave_alone(network, wrappers):
+            return next(iter(runs.values())).stand_aside(step, aside)
+        if host.OVERRIDE in options and options[host.OVERRIDE] is host.int8_attention():
+            options = _keeping_own_attention(network, options)
+        if id(network) not in runs:
+            runs[id(network)] = engine().start_run("Model", self.node, network, may_unload=False)
+        workload = (type(network).__name__, x.shape, getattr(c_crossattn, "shape", None))
         is_wrapped = any(key != _KEY for kind in _WITHIN_A_STEP for key in wrappers.get(kind, ()))
         is_repeatable = not (is_wrapped or foreign_code.is_in_options(options))
-        keeps_weights = not getattr(getattr(executor.class_obj, "current_patcher", None), "hook_patches", True)
-        return runs[model].run_step(
-            model, step, workload, is_repeatable=is_repeatable, aside=aside, keeps_weights=keeps_weights
+        keeps_weights = not getattr(getattr(model, "current_patcher", None), "hook_patches", True)
+        return runs[id(network)].run_step(
+            network, step, workload, is_repeatable=is_repeatable, keeps_weights=keeps_weights
         )
+
+
+def _finish(runs: dict[int, Run]) -> None:
+    for run in runs.values():
+        run.finish()
+
+
+def _keeping_own_attention(network: nn.Module, options: dict[str, Any]) -> dict[str, Any]:
+    """ComfyUI lets any override win over a layer's own choice, which may compute something else, as sparse ones do."""
+    if not host.has_own_attention(network):
+        return options
+    return {name: value for name, value in options.items() if name != host.OVERRIDE}

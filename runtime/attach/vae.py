@@ -1,7 +1,6 @@
 """Attaches Kiln to a VAE. Each decode or encode is a run of one step."""
 
 import copy
-from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -9,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from ..engine import engine
 from ..options import NodeOptions
+from ..shield import Original
 from .attachment import Attachment, intercept
 
 _METHODS = ("decode", "decode_tiled", "encode", "encode_tiled")
@@ -21,17 +21,20 @@ def _sizes(*arguments: Any) -> tuple[Any, ...]:
     return tuple(value if isinstance(value, int) else getattr(value, "shape", None) for value in arguments)
 
 
-def _through_kiln(method: Callable[..., Any], vae: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _through_kiln(method: Original, vae: Any, /, *args: Any, **kwargs: Any) -> Any:
     step = partial(method, vae, *args, **kwargs)
     attachment: Attachment | None = getattr(vae, "kiln_attachment", None)
     if attachment is None and engine().settings.applies_everywhere:
         attachment = _by_default.setdefault(vae, Attachment(NodeOptions()))
     if attachment is None or attachment.node.is_off or _is_running.get() or (model := vae.first_stage_model) is None:
         return step()
+    method.is_strict = attachment.node.is_strict
     run = engine().start_run("VAE", attachment.node, model, kept_blocks=attachment.blocks)
     token = _is_running.set(True)
     try:
-        return run.run_step(model, step, (type(model).__name__, method.__name__, _sizes(*args, *kwargs.values())))
+        return run.run_step(
+            model, step, (type(model).__name__, method.function.__name__, _sizes(*args, *kwargs.values()))
+        )
     finally:
         _is_running.reset(token)
         run.finish()

@@ -4,17 +4,17 @@ One execution of a sampler node is a run, and each call of the model within it i
 """
 
 import inspect
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from ..blocks.swap import Forward, swapped
+from ..blocks.swap import swapped
 from ..dispatch.run import Run
 from ..engine import engine
 from ..options import NodeOptions
+from ..shield import Original
 from .attachment import Attachment, intercept
 
 _KEY = "kiln"
@@ -40,18 +40,19 @@ def wrap_wan_model(patcher: Any, node: NodeOptions) -> Any:
     return clone
 
 
-def _sample(method: Callable[..., Any], sampler: Any, /, *args: Any, **kwargs: Any) -> Any:
-    patcher: Any = inspect.signature(method).bind_partial(sampler, *args, **kwargs).arguments.get("model")
+def _sample(method: Original, sampler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    patcher: Any = inspect.signature(method.function).bind_partial(sampler, *args, **kwargs).arguments.get("model")
     model = getattr(getattr(patcher, "model", None), "diffusion_model", None)
     attachment = _attachment_of(patcher, model) if isinstance(model, nn.Module) else None
     if model is None or attachment is None or attachment.node.is_off:
         return method(sampler, *args, **kwargs)
+    method.is_strict = attachment.node.is_strict
     run = engine().start_run("WanVideo", attachment.node, model, kept_blocks=attachment.blocks)
     try:
         if getattr(patcher.model, "pipeline", {}).get("compile_args"):
             # Dynamo would trace into Kiln's dispatch.
             aside = "the loader's compile_args compile this model, so Kiln stands aside"
-            return run.run_step(model, partial(method, sampler, *args, **kwargs), aside=aside)
+            return run.stand_aside(partial(method, sampler, *args, **kwargs), aside)
         with swapped([(model, partial(_step, run, model))]):
             return method(sampler, *args, **kwargs)
     finally:
@@ -65,7 +66,8 @@ def _attachment_of(patcher: Any, model: nn.Module) -> Attachment | None:
     return attachment
 
 
-def _step(run: Run, model: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _step(run: Run, model: nn.Module, forward: Original, /, *args: Any, **kwargs: Any) -> Any:
+    forward.is_strict = run.dispatch.node.is_strict
     step = partial(forward, *args, **kwargs)
     if run.is_in_step:
         return step()

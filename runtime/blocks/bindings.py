@@ -6,6 +6,10 @@ from operator import getitem
 from types import ModuleType
 from typing import Any
 
+from ...contract.code import functions_within
+
+_FUNCTION_PARTS = ("__code__", "__defaults__")
+
 
 class Bindings:
     def __init__(self, paths: Iterable[tuple[str, str]]) -> None:
@@ -21,6 +25,9 @@ class Bindings:
                 else:
                     attributes[id(owner), name] = owner
                 owner = getattr(owner, name)
+            # A function keeps its name when it is given other code.
+            for function in functions_within(owner):
+                attributes.update({(id(function), part): function for part in _FUNCTION_PARTS})
         self._tables, self._keys = list(entries.values()), [name for _, name in entries]
         self._owners, self._names = list(attributes.values()), [name for _, name in attributes]
         self._seen = self._read()

@@ -12,13 +12,13 @@ from torch import nn
 from ...backends.opaque_call import LiveBlock
 from ...contract import Uncompilable, digest
 from ...contract.code import is_stock
-from ...contract.messages import Casts
+from ...contract.messages import WEIGHT, Casts
 from ...contract.objects import inner_code
 from ...contract.packing import Packing
 from ...contract.packs import blame, is_pack_module, pack_of
 from ...contract.values import OPAQUE, PLAIN_TENSORS, Spec, encode_or_opaque, reference
 from .. import host
-from .capture import layer_kind, may_multiply_its_own_way, weight_names
+from .capture import computes_as_plain, layer_kind, may_multiply_its_own_way, weight_names
 from .packed import PackedLayer, is_patched, packed_layer
 from .snapshot import Snapshot, class_settings, class_tables, is_setting
 from .swap import Forward, unswapped
@@ -56,8 +56,23 @@ def _is_bare_norm(layer: nn.Module, kind: str) -> bool:
     return kind.endswith("Norm") and has_plain_weights and not hasattr(layer, "weight_function")
 
 
+def _is_classes_own(code: Any, cls: type) -> bool:
+    """Whether ComfyUI, torch or the pack that defines the class wrote this method or property."""
+    return is_stock(code) or pack_of(code) == (pack_of(cls) or False)
+
+
 def _replaced_by(function: Any) -> str:
     return "one of ComfyUI's nodes" if is_stock(function) else "another pack"
+
+
+def _visible_from_outside(layer: nn.Module, *, has_stand_in: bool) -> dict[str, Spec]:
+    """What a block may ask of a layer that the worker replaces with one of its own, to choose how it multiplies."""
+    is_comfyuis = type(layer).__module__.startswith("comfy.")
+    own = {key: value for key, value in vars(layer).items() if is_comfyuis and type(value) in (bool, str)}
+    visible = {key: encode_or_opaque(value) for key, value in own.items() if is_setting(key)}
+    if has_stand_in and isinstance(weight := getattr(layer, "weight", None), torch.Tensor):
+        visible["weight"] = WEIGHT, encode_or_opaque(host.weight_facts(weight))
+    return visible
 
 
 def _packed_layers(
@@ -91,6 +106,8 @@ class Block:
         self.weights = Weights(dtype, device)
         self.attributes: dict[str, dict[str, Spec]] = {}
         """By the dotted path of their module."""
+        self.modules: set[str] = set()
+        """The names of those that define its classes."""
         self.casts: Casts = {}
         self._adapters: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {}
         self.live = LiveBlock(module, self._adapters)
@@ -106,7 +123,7 @@ class Block:
     @property
     def calls_back(self) -> bool:
         """Whether its artifact must call Python, as far as that can be told without a trace."""
-        return bool(self._adapters or self.weights.opaque_layers)
+        return bool(self._adapters or self.weights.opaque_layers) or host.has_own_attention(self._root)
 
     def resume(self) -> bool:
         """Whether it can serve another run. Class patches and the ways in which layers multiply need a new look."""
@@ -146,7 +163,7 @@ class Block:
         cls: type = type(module)
         if packed := self._packed.get(module):
             self.weights.add_packed(packed)
-            return packed.description()
+            return {**packed.description(), "attributes": _visible_from_outside(module, has_stand_in=True)}
         kind = layer_kind(module)
         try:
             name = reference(cls)
@@ -157,10 +174,10 @@ class Block:
         is_from_pack = is_pack_module(name[0])
         if kind and ((is_from_pack and not _is_bare_norm(module, kind)) or may_multiply_its_own_way(module, kind)):
             return self._describe_as_plain_layer(module, kind)
-        forward = type(module).forward
-        if not (is_stock(forward) or (is_from_pack and pack_of(forward) == pack_of(cls))):
+        if not _is_classes_own(forward := type(module).forward, cls):
             raise Uncompilable(f"another pack replaced {cls.__name__}.forward{blame(forward)}")
 
+        self.modules.add(name[0])
         own = {key: value for key, value in vars(module).items() if is_setting(key)}
         settings = {key: table[key] for table in class_tables(cls) for key in class_settings(table)} | own
         loose = {key: value for key, value in own.items() if torch.is_tensor(value) and self._may_read(key)}
@@ -204,7 +221,12 @@ class Block:
         wanted = (*getattr(plain, "__constants__", ()), "training", "_reversed_padding_repeated_twice")
         return {
             "class": reference(plain),
-            "attributes": {key: encode_or_opaque(vars(layer)[key]) for key in wanted if key in vars(layer)},
+            "attributes": {
+                **_visible_from_outside(
+                    layer, has_stand_in=not computes_as_plain(type(getattr(layer, "weight", None)))
+                ),
+                **{key: encode_or_opaque(vars(layer)[key]) for key in wanted if key in vars(layer)},
+            },
             "tensors": [("_parameters", key, key in weight_names(layer)) for key in ("weight", "bias")],
             "children": [],
         }
@@ -214,7 +236,11 @@ class Block:
         if layer_kind(layer) != "Linear" or layer is self._root:
             raise reason
         self.weights.opaque_layers.append(layer)
-        return {"opaque": [layer.in_features, layer.out_features], "has": weight_names(layer)}
+        return {
+            "opaque": [layer.in_features, layer.out_features],
+            "has": weight_names(layer),
+            "attributes": _visible_from_outside(layer, has_stand_in=True),
+        }
 
     def _require_untouched(self, module: nn.Module, forward: Forward | None) -> None:
         """`forward` is None if it has been accounted for."""
@@ -222,6 +248,11 @@ class Block:
         if module is not self._root and (module._forward_hooks or module._forward_pre_hooks):
             hook = next(iter((module._forward_hooks or module._forward_pre_hooks).values()))
             raise Uncompilable(f"a hook is registered on its {name}{blame(hook)}")
+        for table in class_tables(type(module)):
+            for key in table.keys() & {*vars(module), *module._parameters, *module._buffers, *module._modules}:
+                # The worker's copy of the class would hand out the attribute itself.
+                if hasattr(table[key], "__set__") and not _is_classes_own(table[key], type(module)):
+                    raise Uncompilable(f"another pack replaced {name}.{key}{blame(table[key])}")
         for key, value in {**vars(module), "forward": forward}.items():
             if key == "forward" and forward is None:
                 continue

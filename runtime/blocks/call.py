@@ -15,10 +15,9 @@ from ...contract import Uncompilable
 from ...contract.carry import WINDOW, find_carry
 from ...contract.values import OPTIONS_SLOT, PLAIN_TENSORS, Spec, decode, encode_call, parts_of
 from .. import host
-from .layout import tensor_guards
 
 _OPTIONS = "transformer_options"
-_CUDA_ALIGNMENT = 16
+CUDA_ALIGNMENT = 16
 _MOST_VECTORS = 32
 """More rows are tokens, and not one vector or timestep for each sample."""
 _LONGEST_NOTE = 64
@@ -52,6 +51,8 @@ class Form:
         self.is_light = all(len(shape) <= 2 and math.prod(shape[:1]) <= _MOST_VECTORS for shape in floats)
         self.sizes = "×".join(map(str, next(shape for shape, dtype in self.layout if dtype == self.dtype)))
         self.has_bool_mask = torch.bool in dtypes
+        self.lengths = {part[1] for part in parts_of(spec) if part[0] == "length"}
+        """The positions of the tensors that stand for whole numbers."""
         self.guards: Any = None
         """On the tensors of the latest call that was looked up."""
 
@@ -119,7 +120,7 @@ class Call:
             spec, self.tensors = _encode_call(arguments, kwargs, options_at, self.options)
         if (form := likely) is None or form.spec != spec or not form.guards.check(*self.tensors):
             form = _form(spec, *map(_traits, self.tensors))
-            form.guards = tensor_guards(self.tensors)
+            form.guards = host.tensor_guards(self.tensors)
         self.form = form
         self.spec, self.layout, self.dtype, self.device = form.spec, form.layout, form.dtype, form.device
         self.opaque_attention = host.attention_is_special(self.options, form.has_bool_mask)
@@ -166,6 +167,6 @@ def as_program_inputs(tensors: Sequence[torch.Tensor], weights: list[torch.Tenso
 
 
 def aligned(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    if inputs[0].is_cpu or not math.gcd(*map(torch.Tensor.data_ptr, inputs)) % _CUDA_ALIGNMENT:
+    if inputs[0].is_cpu or not math.gcd(*map(torch.Tensor.data_ptr, inputs)) % CUDA_ALIGNMENT:
         return inputs
-    return [tensor.clone() if tensor.data_ptr() % _CUDA_ALIGNMENT else tensor for tensor in inputs]
+    return [tensor.clone() if tensor.data_ptr() % CUDA_ALIGNMENT else tensor for tensor in inputs]

@@ -37,7 +37,7 @@ class Int8Copies:
         kept = self._kept.setdefault(block, {})
         return with_int8_copies(tensors, positions, lambda at: self._copy(kept, at - input_count, tensors[at], period))
 
-    def clear(self) -> bool:
+    def clear(self, _is_wanted_whole: bool = True) -> bool:
         had_any = any(self._kept.values())
         self._kept.clear()
         return had_any

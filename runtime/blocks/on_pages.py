@@ -9,7 +9,7 @@ from torch import nn
 
 from ...contract.values import PLAIN_TENSORS
 from .. import host
-from .layout import Layout, layout_of, tensor_guards
+from .layout import Layout, layout_of
 
 
 class OnPages:
@@ -39,5 +39,5 @@ class OnPages:
             self._is_suited = tuple(map(layout_of, tensors)) == self._layout and all(
                 type(each) in PLAIN_TENSORS and each.device == self._device and each.is_contiguous() for each in tensors
             )
-            self._guards = tensor_guards(tensors)
+            self._guards = host.tensor_guards(tensors)
         return tensors if self._is_suited else None

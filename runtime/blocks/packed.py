@@ -69,13 +69,13 @@ class _ComfyLayer(PackedLayer):
         if layer.weight.device == self._device and not host.is_paged(layer):
             return super().take(after_use)
         assert self.packing is not None
-        weight, bias, give_back = host.borrow_packed(layer, self._dtype, self._device)
+        weight, bias, give_back = host.borrow_packed(layer, self.packing, self._dtype, self._device)
         if give_back is not None:
             after_use.append(give_back)
         return self._with_cast_bias(host.packed_parts(layer, self.packing, weight, bias))
 
     def _packing_now(self) -> Packing | None:
-        return host.packing_of(self.layer, self._dtype)
+        return host.packing_of(self.layer, self.layer.weight, self._dtype)
 
     def _stored(self) -> dict[str, torch.Tensor]:
         assert self.packing is not None

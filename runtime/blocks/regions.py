@@ -1,12 +1,15 @@
 """Finds a model's heavy blocks from the shape of its module tree alone."""
 
+import inspect
 from collections.abc import Iterator
 from itertools import accumulate
+from typing import Any
 
 from torch import nn
 
 from .call import parameter_names
 from .capture import layer_kind
+from .swap import unswapped
 
 LEAST_WEIGHTS = 1 << 16
 """Below this many weights, a call is too short to gain anything."""
@@ -48,9 +51,12 @@ def _is_callable(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
 
 
-def _is_torch_compiled(module: nn.Module) -> bool:
+def is_torch_compiled(module: nn.Module) -> bool:
     """By another node. Dynamo would trace into Kiln's dispatch, and compile again for every step."""
-    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+    if "_orig_mod" in module._modules or module._compiled_call_impl is not None:
+        return True
+    methods = [module.forward, *(value for value in vars(module).values() if inspect.isfunction(value))]
+    return any(hasattr(unswapped(method), "_torchdynamo_orig_callable") for method in methods)
 
 
 def _is_heavy(module: nn.Module) -> bool:
@@ -65,26 +71,31 @@ def find_regions(model: nn.Module) -> list[nn.Module]:
 
 
 class ModelTree:
-    """A model's regions, for as long as no module is added, removed or replaced around them."""
+    """A model's regions, for as long as the modules around them keep their classes, children and hooks."""
 
     def __init__(self, model: nn.Module) -> None:
         self.regions = find_regions(model)
         within = {part for region in self.regions for part in region.modules()}
         self.others = [module for module in model.modules() if module is not model and module not in within]
         """Below the model, those that are in no region."""
-        self.has_compiled_parts = any(map(_is_torch_compiled, self.others))
-        self._tables = [module._modules for module in (model, *self.others)]
-        self._children = list(map(dict, self._tables))
+        self.has_compiled_parts = any(map(is_torch_compiled, self.others))
+        around = [model, *self.others]
+        self._tables: list[dict[Any, Any]] = [
+            table for each in around for table in (each._modules, each._forward_hooks, each._forward_pre_hooks)
+        ]
+        self._entries = list(map(dict, self._tables))
+        self._modules = [*around, *self.regions]
+        self._classes = list(map(type, self._modules))
 
     def holds(self) -> bool:
-        return self._tables == self._children
+        return self._tables == self._entries and list(map(type, self._modules)) == self._classes
 
 
 def _regions_below(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
-        if _is_torch_compiled(child):
+        if is_torch_compiled(child):
             continue
-        if not _is_callable(child) or any(_is_long_stack(part) or _is_torch_compiled(part) for part in child.modules()):
+        if not _is_callable(child) or any(_is_long_stack(part) or is_torch_compiled(part) for part in child.modules()):
             yield from _regions_below(child)
         elif _is_heavy(child):
             yield child

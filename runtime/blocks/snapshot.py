@@ -3,7 +3,8 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import is_dataclass
-from operator import getitem
+from operator import attrgetter, getitem
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from .. import host
 from .swap import unswapped
 
 _TORCH_ATTRIBUTES = frozenset(vars(nn.Module())) - {"training"}
+_ancestors = attrgetter("__mro__")
 
 
 @functools.cache
@@ -46,14 +48,18 @@ def _as_it_is_now(value: Any) -> Any:
 
 
 def _may_hold_objects(value: Any) -> bool:
-    return not (value is None or isinstance(value, (bool, int, float, str)))
+    is_method = isinstance(value, FunctionType) and ".<locals>." not in value.__qualname__
+    return not (value is None or is_method or isinstance(value, (bool, int, float, str)))
 
 
 class Snapshot:
     def __init__(self, module: nn.Module) -> None:
         parts = list(module.modules())
         instances = [vars(part) for part in parts]
-        classes = [table for cls in dict.fromkeys(map(type, parts)) for table in class_tables(cls)]
+        self._parts, self._types = parts, list(map(type, parts))
+        self._classes = list(dict.fromkeys(self._types))
+        self._ancestors = list(map(_ancestors, self._classes))
+        classes = [table for cls in self._classes for table in class_tables(cls)]
         self._attributes: list[Mapping[str, Any]] = [*instances, *classes]
         self._setting_names = self._read_setting_names()
         tensor_tables: list[dict[str, Any]] = [table for part in parts for table in (part._parameters, part._buffers)]
@@ -61,7 +67,8 @@ class Snapshot:
         # Tensors are left out: they are read anew for each call, and `==` on them is no comparison.
         places: list[tuple[Mapping[str, Any], str]] = [
             *((own, name) for own in instances for name in filter(is_setting, own)),
-            *((table, name) for table in classes for name in class_settings(table)),
+            *((table, name) for table in classes for name in filter(is_setting, table)),
+            *((table, "forward") for table in classes if "forward" in table),
             *((table, name) for table in tensor_tables for name in table),
         ]
         places = [(table, name) for table, name in places if not torch.is_tensor(table[name])]
@@ -88,6 +95,8 @@ class Snapshot:
         self._tensor_counts = self._counts[: len(tensor_tables)]
 
     def holds(self) -> bool:
+        if list(map(type, self._parts)) != self._types or list(map(_ancestors, self._classes)) != self._ancestors:
+            return False
         try:
             if list(map(getitem, self._tables, self._names)) != self._values:
                 return False

@@ -7,8 +7,11 @@ from typing import Any
 
 from torch import nn
 
+from ..shield import shielded
+
 Forward = Callable[..., Any]
-Handler = Callable[[Forward, tuple[Any, ...], dict[str, Any]], Any]
+Handler = Callable[..., Any]
+"""It takes the `Original` forward, and then the call's arguments."""
 
 
 class Swap:
@@ -21,10 +24,10 @@ class Swap:
         self.replaced = vars(module).get("forward")
         self.inner = unswapped(module.forward)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.handler is None:
             return self.inner(*args, **kwargs)
-        return self.handler(self.inner, args, kwargs)
+        return shielded(self.handler, self.inner, *args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Forward:
         """A module that is copied during a step gets the forward that it would have had without Kiln."""

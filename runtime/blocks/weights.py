@@ -14,7 +14,7 @@ from ...contract.values import PLAIN_TENSORS
 from .. import host
 from .capture import capture_weights, computes_as_plain, examine
 from .fetcher import Fetcher, Layers
-from .layout import Layout, layout_of, tensor_guards
+from .layout import Layout, layout_of
 from .on_pages import OnPages
 from .packed import PackedLayer
 
@@ -43,14 +43,17 @@ class Weights:
         self._casts: Mapping[nn.Module, list[str] | None] = {}
         self._layout: tuple[Layout, ...] = ()
         self._guards: Any = None
-        self._patched = self._is_direct = False
+        self._patched = self._is_direct = self._is_cast_outside = False
         self._paged: list[nn.Module] = []
         self._fetched: Layers = ()
         """The paged layers whose weights the artifact takes."""
         self._is_offloaded = False
         """Whether a layer that is not paged has its weights on another device."""
         self._on_pages: OnPages | None = None
-        self._spent: tuple[Fetcher, Layers] | None = None
+        self.spent: tuple[Fetcher, Layers] | None = None
+        """The prefetched layers whose buffers the last `take` has patched. Whoever is done with the call clears it."""
+        self.are_resident = True
+        """Whether what the last `take` gave stays on the device as it is, and was not made for that call."""
 
     def add(self, module: nn.Module, table: dict[str, Any], name: str) -> None:
         if name in ("weight", "bias") and hasattr(module, "weight_function"):
@@ -96,15 +99,16 @@ class Weights:
     def take(self, after_use: list[Callable[[], None]], fetcher: Fetcher | None = None) -> list[torch.Tensor]:
         """Contiguous tensors of the last layout. The caller runs `after_use` when done with them, even on an error.
 
-        Without a `fetcher`, call it within `looking`. With one, follow it with `end_call`.
+        Without a `fetcher`, call it within `looking`. With one, `refill` before eager asks for them again.
         """
+        self.are_resident = True
         if self._is_direct and not self._paged:
             return self._stored()
         if fetcher is None:
             return self._take_each(after_use)
-        self._refill()
+        self.refill()
         if spent := tuple(filter(host.is_patched_in_buffer, self._paged)):
-            self._spent = fetcher, spent
+            self.spent = fetcher, spent
         if self._is_direct:
             return self._stored()
         if self._on_pages is not None and (tensors := self._on_pages.take(after_use)) is not None:
@@ -117,12 +121,6 @@ class Weights:
         after_use.append(stream.release)
         return self._take_each(after_use, stream)
 
-    def end_call(self, *, runs_in_eager: bool) -> None:
-        """The buffers that ComfyUI had prefetched have their patches now, and eager would apply them again."""
-        if runs_in_eager:
-            self._refill()
-        self._spent = None
-
     def page_in(self) -> None:
         """Dynamic VRAM hands out a LoRA's exact result once, and from then on its copy rounded to the stored type."""
         with self.looking():
@@ -133,12 +131,13 @@ class Weights:
 
     def looking(self) -> AbstractContextManager[None]:
         """Goes around a use of the weights that another will follow, so that a patch is applied only once."""
-        self._refill()
+        self.refill()
         return host.sparing_streamed_weights(self._paged) if self._paged else nullcontext()
 
-    def _refill(self) -> None:
-        if self._spent is not None:
-            (fetcher, layers), self._spent = self._spent, None
+    def refill(self) -> None:
+        """The buffers that ComfyUI had prefetched have their patches now, and eager would apply them again."""
+        if self.spent is not None:
+            (fetcher, layers), self.spent = self.spent, None
             fetcher.refill(layers, self.device)
 
     def _take_each(
@@ -161,6 +160,11 @@ class Weights:
             tensors[position:position] = inserted[position]
         if tuple(map(layout_of, tensors)) != self._layout:
             raise Uncompilable("a patch changes the shape or type of a weight")
+        is_made_for_call = self._patched or self._captured or self._is_offloaded or self._is_cast_outside
+        self.are_resident = not is_made_for_call and all(map(host.is_on_pages, self._paged))
+        self.are_resident &= all(
+            host.is_paged(each.layer) or each.layer.weight.device == device for each in self.packed.values()
+        )
         return [_plain_on(device, tensor) for tensor in tensors]
 
     def _borrowed(self) -> dict[nn.Module, dict[str, int]]:
@@ -192,11 +196,12 @@ class Weights:
         for tensor in stored:
             if type(tensor) not in PLAIN_TENSORS and not _only_carries_notes(tensor):
                 raise Uncompilable(f"its weights are of the unknown type {type(tensor).__name__}")
+        self._is_cast_outside = any(tensor.dtype in _FP8 for tensor in stored) and not host.compiles_fp8(self.device)
         self.layers_cast = (
             patched
             or any(map(host.is_paged, self._layers))
             or any(tensor.device != self.device for tensor in stored)
-            or (any(tensor.dtype in _FP8 for tensor in stored) and not host.compiles_fp8(self.device))
+            or self._is_cast_outside
         )
         layout: list[Layout] = list(map(layout_of, stored))
         for layer, places in self._borrowed().items():
@@ -212,7 +217,7 @@ class Weights:
         self._layout, self._patched = tuple(layout), patched
         are_ready = all(type(tensor) in PLAIN_TENSORS and tensor.is_contiguous() for tensor in stored)
         self._is_direct = are_ready and not (self.layers_cast or self._inserted)
-        self._guards = tensor_guards(stored)
+        self._guards = host.tensor_guards(stored)
         self._sort_by_whereabouts(stored)
 
     def _sort_by_whereabouts(self, stored: list[torch.Tensor]) -> None:

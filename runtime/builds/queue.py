@@ -294,7 +294,8 @@ class BuildQueue:
         device = torch.device(request.call["device"])
         if request.uses_device_memory and self._server.free_device_bytes(device) < request.device_bytes:
             # What was built without the card needs no more than a sampler's call does, and so waits for its turn.
-            if request.trial_plan is None and self._is_overdue(request) and self._unload_asked_for is not request:
+            is_small = request.trial_plan is not None or request.rehearsal is not None
+            if not is_small and self._is_overdue(request) and self._unload_asked_for is not request:
                 self._unload_asked_for = request
                 log.info("Kiln: unloading models to make room for a build of %s.", request.job.region)
                 self._server.ask_to_unload_models()

@@ -3,13 +3,15 @@
 import enum
 import math
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 
 from ...backends import Recipe
+from ...contract import digest
 from ...contract.messages import BuildTask, Request, Setup, TrialPlan
+from ...contract.tape import Tape
 from ...store import Entry, Key
 from ..artifacts.cache import GB
 from ..artifacts.history import Circumstances
@@ -62,6 +64,30 @@ class Attempt:
         return replace(self, task=task)
 
 
+@dataclass(frozen=True)
+class Rehearsal:
+    """A step or a call that the worker is to record as a CUDA graph."""
+
+    tape: Tape
+    entries: list[Entry]
+    """Those of the tape's artifacts."""
+    need_bytes: int
+    """The most that its program allocates."""
+
+    @property
+    def kind(self) -> str:
+        """Equal for tapes that call the same artifacts and ops on the same dtypes, at whatever sizes."""
+        ops, dtypes = {name for name, *_ in self.tape["entries"]}, {dtype for *_, dtype in self.tape["givens"]}
+        return digest([sorted(entry.id for entry in self.entries), sorted(ops), sorted(dtypes)])
+
+    @property
+    def device_bytes(self) -> int:
+        """Made-up weights of one shape share their memory, and are made in fp32."""
+        layouts = {(tuple(shape), dtype) for _, shape, _, dtype in self.tape["givens"]}
+        sizes = [_size([(list(shape), dtype)]) for shape, dtype in layouts]
+        return sum(sizes) + 2 * max(sizes) + 3 * self.need_bytes
+
+
 @dataclass(eq=False)
 class BuildRequest:
     """Once it is submitted, only the queue changes its `state`, `priority` and `job`."""
@@ -75,8 +101,8 @@ class BuildRequest:
     attempts: list[Attempt] = field(default_factory=list)
     """Those still to make, in turn. A trial or a timing has none."""
     to_try: Entry | None = None
-    is_rehearsal: bool = False
-    """Whether the trial is that of recording the artifact as a CUDA graph."""
+    rehearsal: Rehearsal | None = None
+    """With it, the trial is that of recording a CUDA graph."""
     to_time: Entry | None = None
     is_served_by: Callable[[Entry], bool] = lambda _: False
     """Whether an entry that has appeared in the store meanwhile makes the build needless."""
@@ -87,8 +113,6 @@ class BuildRequest:
     why: str = ""
     """What changed since an earlier build of this region."""
     wants_timing: bool = False
-    recorded_recipes: Collection[str] = ()
-    """Those whose artifacts the server would record as CUDA graphs."""
     address: str | None = None
     """Of the node that asked for it first."""
     work: int = 0
@@ -103,36 +127,29 @@ class BuildRequest:
     failure: Failure | None = field(default=None, init=False)
     """The first one, which later attempts would only obscure."""
     sequel: "BuildRequest | None" = field(default=None, init=False)
-    """The trial, timing or rehearsal that it asked for when it ended."""
+    """The trial or timing that it asked for when it ended."""
     ended: threading.Event = field(default_factory=threading.Event, init=False)
 
     def __post_init__(self) -> None:
         self.job = self.next_job()
 
     def next_job(self) -> Job:
-        run = "rehearsal" if self.is_rehearsal else "trial" if self.to_try else "timing"
+        run = "rehearsal" if self.rehearsal else "trial" if self.to_try else "timing"
         return Job(self.backend, self.call["region"], self.attempts[0].recipe.name if self.attempts else run)
 
     def after(self, entry: Entry) -> "BuildRequest | None":
         """What is still to do for the artifact that this request has built, tried or timed."""
         if self.attempts and self.attempts[0].is_without_card:
             return None if self.attempts[0].task["target"] else self.trial_of(entry)
-        if self.wants_timing:
-            return self.timing_of(entry)
-        return self.rehearsal_of(entry) if self.would_record(entry) and not self.is_rehearsal else None
+        return self.timing_of(entry) if self.wants_timing else None
 
-    def would_record(self, entry: Entry) -> bool:
-        return entry.meta.get("recipe") in self.recorded_recipes and not entry.meta.get("calls_back")
-
-    def rehearsal_of(self, entry: Entry) -> "BuildRequest":
-        return replace(
-            self.trial_of(entry), name=f"rehearsal of {entry.id}", is_rehearsal=True, to_time=None, wants_timing=False
-        )
+    def rehearsal_of(self, rehearsal: Rehearsal) -> "BuildRequest":
+        return replace(self.trial_of(rehearsal.entries[0]), name=f"rehearsal of {rehearsal.kind}", rehearsal=rehearsal)
 
     @property
     def rehearsal_name(self) -> str:
         """In the history. What one allocator survives, another may not."""
-        return f"rehearsal under {self.setup.get('allocator')}"
+        return f"{self.name} under {self.setup.get('allocator')}"
 
     def trial_of(self, entry: Entry) -> "BuildRequest":
         return replace(self, name=f"trial of {entry.id}", attempts=[], to_try=entry, priority=self._next_priority)
@@ -159,6 +176,11 @@ class BuildRequest:
         return self.to_try or self.to_time
 
     @property
+    def artifacts(self) -> list[Entry]:
+        """All that the worker needs for it."""
+        return self.rehearsal.entries if self.rehearsal else [self.to_run] if self.to_run else []
+
+    @property
     def has_ended(self) -> bool:
         return self.state in (State.DONE, State.FAILED, State.CANCELLED)
 
@@ -181,6 +203,8 @@ class BuildRequest:
 
     @property
     def device_bytes(self) -> int:
+        if self.rehearsal is not None:
+            return _CONTEXT_BYTES + self.rehearsal.device_bytes
         if (plan := self.trial_plan) is None:
             # A guess: the worker's context, the weights and a few times the activations.
             return GB + 2 * _size(self.call["weights"]) + 24 * _size(self.call["inputs"])

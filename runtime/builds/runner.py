@@ -20,7 +20,7 @@ from ..failure import BUG_ADVICE, Failure, first_line
 from .circuit_breaker import CircuitBreaker, is_general
 from .failure_log import FailureLog
 from .progress import progress_text
-from .request import WITHOUT_CARD, Attempt, BuildRequest, JobResult
+from .request import WITHOUT_CARD, Attempt, BuildRequest, JobResult, Rehearsal
 from .worker_process import BEFORE_COMPILER, Answer, WorkerProcess, automatic_memory_cap, setup_for
 
 _PROGRESS_EVERY_S = 0.5
@@ -67,8 +67,10 @@ class JobRunner:
         return automatic_memory_cap() + sum(worker.idle_bytes for worker in list(self._workers.values()))
 
     def run(self, request: BuildRequest, must_stop: Callable[[], bool]) -> JobResult:
+        if request.rehearsal is not None:
+            return self._rehearse(request, request.rehearsal, must_stop)
         if request.to_try is not None:
-            return (self._rehearse if request.is_rehearsal else self._try)(request, request.to_try, must_stop)
+            return self._try(request, request.to_try, must_stop)
         if request.to_time is not None:
             return self._time(request, must_stop)
         if outage := self._breaker.of(request.backend, request.circumstances):
@@ -87,7 +89,7 @@ class JobRunner:
         if request.to_time is not None:
             self._history.note_failure(request.to_time.key, "timing", failure, request.circumstances)
         if request.to_try is not None:
-            name = request.rehearsal_name if request.is_rehearsal else WITHOUT_CARD
+            name = request.rehearsal_name if request.rehearsal else WITHOUT_CARD
             self._history.note_failure(request.to_try.key, name, failure, request.circumstances)
         request.attempts = []
         return JobResult(_Kind.FAILED, failure)
@@ -139,14 +141,14 @@ class JobRunner:
         self._note_need_of_card(entry.key, failure, request)
         return JobResult(_Kind.FAILED, failure)
 
-    def _rehearse(self, request: BuildRequest, entry: Entry, must_stop: Callable[[], bool]) -> JobResult:
-        if self._history.is_rehearsed(entry, request.rehearsal_name) or not entry.path.exists():
+    def _rehearse(self, request: BuildRequest, rehearsal: Rehearsal, must_stop: Callable[[], bool]) -> JobResult:
+        entry, are_present = rehearsal.entries[0], all(each.path.exists() for each in rehearsal.entries)
+        if self._history.is_rehearsed(entry, request.rehearsal_name) or not are_present:
             return JobResult(_Kind.DONE)
         task: messages.RehearsalTask = {
-            **_task_for(request, entry),
-            "rehearsed_shapes": plan["shapes"]
-            if (plan := request.trial_plan)
-            else [s for s, _ in request.call["inputs"]],
+            "tape": rehearsal.tape,
+            "device": request.call["device"],
+            "artifacts": [(each.key.parts["backend"], each.meta["handle"]) for each in rehearsal.entries],
         }
         answer = self._in_worker(request, task, request.circumstances.timeout_s, must_stop)
         if answer.kind == "cancelled":
@@ -156,7 +158,9 @@ class JobRunner:
             return JobResult(_Kind.DONE)
         self._stop(False)
         failure = Failure(answer.kind, request.backend, request.job.region, "rehearsal", answer.cause, _NO_GRAPH_ADVICE)
-        self._history.note_failure(entry.key, request.rehearsal_name, failure, request.circumstances)
+        # A lack of memory may pass, and the next run asks again.
+        if answer.kind != "memory":
+            self._history.note_failure(entry.key, request.rehearsal_name, failure, request.circumstances)
         self._failures.warn(failure)
         return JobResult(_Kind.FAILED, failure)
 
@@ -199,7 +203,7 @@ class JobRunner:
             answer = worker.run(
                 task,
                 Limits(deadline_s, self._memory_cap(request, worker), request.circumstances.stall_s),
-                artifact=request.to_run.path if request.to_run else None,
+                artifacts=[entry.path for entry in request.artifacts],
                 cancelled=must_stop,
                 on_progress=partial(self._show_progress, request, deadline_s),
             )

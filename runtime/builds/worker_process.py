@@ -3,7 +3,7 @@
 import os
 import shutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -120,18 +120,18 @@ class WorkerProcess:
         task: Mapping[str, Any],
         limits: Limits,
         *,
-        artifact: Path | None = None,
+        artifacts: Sequence[Path] = (),
         cancelled: Callable[[], bool] | None = None,
         on_progress: Callable[[str, Usage], object] | None = None,
     ) -> Answer:
-        """Block until the task ends. `artifact` is copied in for it. Raises OSError if it cannot be handed over."""
+        """Block until the task ends. `artifacts` are copied in for it. Raises OSError if it cannot be handed over."""
         shutil.rmtree(self._scratch.path / str(self._tasks - 1), ignore_errors=True)
         folder = self._scratch.path / str(self._tasks)
         # The worker waits for this number until a task is there, so a hand-over that failed is made in the same place.
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        if artifact is not None:
-            shutil.copytree(artifact, folder / messages.ARTIFACT)
+        for number, artifact in enumerate(artifacts):
+            shutil.copytree(artifact, folder / messages.artifact_folder(number))
         messages.write(folder / messages.TASK, task)
         self._tasks += 1
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,24 +10,21 @@ import torch
 
 from ... import backends
 from ...contract import Uncompilable
-from ...contract.comparison import ROUNDING_LAYERS, all_finite
+from ...contract.comparison import ROUNDING_LAYERS
 from .. import host
 from ..artifacts.artifact import Artifact, Verification
 from ..artifacts.guards import Options
+from ..artifacts.quarantine import is_from_artifact
 from ..blocks.block import Block
 from ..blocks.call import Call
 from ..blocks.fetcher import Fetcher
 from ..blocks.swap import Forward
 from ..builds.failure_log import FailureLog
-from ..failure import Failure, first_line
+from ..failure import Failure, first_line, is_device_fault
 from ..planning.plan import Compiled, Descend, Eager
-from .cuda_graphs import CudaGraphs, is_host_bound
 from .execution import execute, run_reference, without_override
 from .step import Step
 from .tally import Tallies, Tally
-
-EAGER = object()
-"""In place of a result: the call must run in eager after all."""
 
 _SIZES_COMPARED = 8
 """For one artifact in one run. The experts of a mixture get another number of tokens at nearly every call."""
@@ -43,59 +40,54 @@ class PlannedCall:
     block: Block
     call: Call
     eager: Forward
+    eagers_outputs: Outputs | None = None
+    """Those of a comparison. If the artifact's are not used these are, since other code may count eager's runs."""
 
 
 class CompiledCalls:
-    def __init__(
-        self, tallies: Tallies, failures: FailureLog, graphs: CudaGraphs | None, fetcher: Fetcher | None
-    ) -> None:
-        self._tallies, self._failures, self._graphs, self._fetcher = tallies, failures, graphs, fetcher
+    def __init__(self, tallies: Tallies, failures: FailureLog, fetcher: Fetcher | None) -> None:
+        self._tallies, self._failures, self._fetcher = tallies, failures, fetcher
         self.checks_results = True
         """Off once eager has been seen to give NaN too."""
+        self.on_short_memory: Callable[[], object] = lambda: None
         self._compared: Counter[Artifact] = Counter()
         self._surroundings: host.Surroundings | None = None
 
-    def run(self, planned: PlannedCall) -> Any:
-        """What the block returns, or EAGER. The tally's plan then tells why, and whether later calls follow."""
-        result = None
+    def run(self, planned: PlannedCall) -> Outputs | None:
+        """The call's flat outputs, or None if it must run in eager. The tally's plan then tells why."""
+        weights, outputs = planned.block.weights, None
         try:
-            result = self._run(planned)
+            outputs = self._run(planned)
         finally:
-            planned.block.weights.end_call(runs_in_eager=result is EAGER)
-        return result
+            if outputs is None:
+                weights.refill()
+        return outputs
 
     def end_step(self) -> None:
         if self._fetcher is not None:
             self._fetcher.end_step()
 
-    def _run(self, planned: PlannedCall) -> Any:
+    def _run(self, planned: PlannedCall) -> Outputs | None:
         host.check_interrupt()
         step, tally = planned.step, planned.tally
         if step.surroundings is None:
             step.surroundings = self.look_around()
         try:
             if tally.verification is not None and planned.plan.only_launches and not step.is_audit:
-                outputs = self._outputs(planned)
-            else:
-                # Loaded code, the libraries' workspaces and a backend's own buffers outlive the block.
-                with host.outside_allocation_record():
-                    outputs = self._outputs(planned)
+                return self._outputs(planned)
+            # Loaded code, the libraries' workspaces and a backend's own buffers outlive the block.
+            with host.outside_allocation_record():
+                return self._outputs(planned)
         except Uncompilable as reason:
             tally.change_to(Descend(str(reason)))
-            return EAGER
+            return None
         except Exception as error:
             if isinstance(error, host.Interrupt) or not host.is_out_of_memory(error):
                 raise
             # The traceback would keep the failed call's memory alive.
-            outputs, cause = None, first_line(error)
-        else:
-            cause = ""
-        if cause:
-            self._fall_back_for_memory(planned, cause)
-        if outputs is None:
-            return EAGER
-        step.compiled.append(tally)
-        return planned.plan.artifact.deliver(planned.call, outputs)
+            cause = first_line(error)
+        self._fall_back_for_memory(planned, cause)
+        return None
 
     def reject(self, plan: Compiled, kind: str, stage: str, cause: str) -> None:
         failure = plan.candidate.reject(plan.artifact, kind, stage, cause)
@@ -128,7 +120,7 @@ class CompiledCalls:
             return outputs
         if step.is_repeatable:
             step.has_unchecked_calls = True
-        elif not all_finite(outputs):
+        elif not step.check_finite(outputs):
             self._after_nan(planned)
             return None
         else:
@@ -150,17 +142,16 @@ class CompiledCalls:
         return True
 
     def _compare(self, planned: PlannedCall) -> Outputs | None:
-        """The artifact's outputs, if they are eager's."""
+        """The artifact's outputs, if they are eager's. Otherwise it leaves eager's own in `planned`."""
         step, tally, block, call = planned.step, planned.tally, planned.block, planned.call
         artifact = planned.plan.artifact
         step.is_steady = False
         options = without_override(call.options)
         block.weights.page_in()
-        if call.device.type != "cpu":
-            # Libraries load and choose their kernels on first use, which would count as eager's time.
-            run_reference(artifact, call, block, planned.eager, options)
         reference = run_reference(artifact, call, block, planned.eager, options)
         step.launched.clear()
+        if reference.has_same_form and options is call.options:
+            planned.eagers_outputs = reference.outputs
         if not reference.can_judge:
             tally.note = "eager's own result has NaN or infinite values, so there is nothing to compare with"
             return None
@@ -194,20 +185,16 @@ class CompiledCalls:
 
     def _execute(self, planned: PlannedCall, options: Options) -> Outputs | None:
         plan = planned.plan
-        launcher = planned.step.launcher
-        if launcher is self._graphs and not (plan.is_recordable and _is_worth_a_graph(planned)):
-            launcher = None
         planned.step.launched.append(plan)
-        period = planned.step.weights_period if planned.step.is_repeatable else None
         try:
-            outputs = execute(plan.artifact, planned.call, planned.block, options, launcher, self._fetcher, period)
+            outputs = execute(plan, planned.call, planned.block, options, planned.step, self._fetcher)
             if self._fetcher is not None:
                 self._fetcher.look_ahead()
             return outputs
         except (Uncompilable, host.Interrupt):
             raise
         except Exception as error:
-            if host.is_out_of_memory(error) or host.is_device_fault(error):
+            if host.is_out_of_memory(error) or is_device_fault(error) or not is_from_artifact(error):
                 raise
             cause = first_line(error)
         self._release_memory(plan.artifact)
@@ -230,12 +217,7 @@ class CompiledCalls:
 
     def _release_memory(self, artifact: Artifact) -> None:
         backends.backend(artifact.backend).release_memory()
-        if self._graphs is not None:
-            self._graphs.clear()
-
-
-def _is_worth_a_graph(planned: PlannedCall) -> bool:
-    return planned.tally.verification is not None and is_host_bound(planned.tally.flops, planned.call.device)
+        self.on_short_memory()
 
 
 def _elements(layout: Any) -> int:

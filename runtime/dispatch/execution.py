@@ -22,39 +22,33 @@ from ..blocks.call import Call, as_program_inputs
 from ..blocks.fetcher import Fetcher
 from ..blocks.int8_copies import INT8_COPIES
 from ..blocks.swap import Forward
+from ..planning.plan import Compiled
 from .flops import FlopCounter
-from .step import Launcher
+from .step import Step
 
 _AS_THEY_ARE = nullcontext()
 
 
 def execute(
-    artifact: Artifact,
-    call: Call,
-    block: Block,
-    options: Options,
-    launcher: Launcher | None,
-    fetcher: Fetcher | None,
-    period: object = None,
+    plan: Compiled, call: Call, block: Block, options: Options, step: Step, fetcher: Fetcher | None
 ) -> Sequence[torch.Tensor]:
-    """The artifact's flat outputs. The call's own tensors are left as they are.
-
-    `period` is the same object for as long as no weight can have changed.
-    """
+    """The artifact's flat outputs. The call's own tensors are left as they are."""
+    artifact, weights = plan.artifact, block.weights
     assert artifact.program is not None
-    weights = block.weights
     after_use: list[Callable[[], None]] = []
     tokens = CALL_OPTIONS.set(options), CALL_LAYERS.set(weights.opaque_layers), CALL_BLOCK.set(block.live)
     try:
         with weights.looking() if fetcher is None else _AS_THEY_ARE:
             inputs = as_program_inputs(call.tensors_on_device(), weights.take(after_use, fetcher))
+            step.has_moving_weights |= not weights.are_resident
             if artifact.int8_copies:
+                period = step.weights_period if step.is_repeatable else None
                 inputs = INT8_COPIES.substitute(
                     block.live.module, inputs, artifact.int8_copies, len(call.tensors), period
                 )
-            if launcher is None:
+            if step.launcher is None:
                 return artifact.program(inputs)
-            return launcher.run(artifact.program, call.layout, inputs, len(call.tensors))
+            return step.launcher.run(plan, call, inputs, weights.are_resident)
     finally:
         CALL_OPTIONS.reset(tokens[0])
         CALL_LAYERS.reset(tokens[1])

@@ -1,7 +1,7 @@
 """Dispatches the calls of one module: it finds each call's plan, and carries it out."""
 
-import logging
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -17,18 +17,18 @@ from ..blocks.regions import encloses_block, find_regions, has_other_entries, he
 from ..blocks.swap import Forward, swapped
 from ..builds.failure_log import FailureLog
 from ..builds.queue import BuildQueue
-from ..failure import BUG_ADVICE, Failure, KilnError, first_line
+from ..failure import KilnError
 from ..options import NodeOptions
 from ..planning.plan import Compiled, Descend, Eager, Settled, Wait
 from ..planning.planner import Planner
-from .compiled_calls import EAGER, CompiledCalls, PlannedCall
+from ..shield import Original
+from .compiled_calls import CompiledCalls, Outputs, PlannedCall
 from .flops import FlopCounter
 from .step import Step
 from .tally import Tallies, Tally
 
 _GIVES_WAY = "other code takes part in its attention"
-
-log = logging.getLogger("kiln")
+_AS_IT_IS = nullcontext()
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Dispatch:
         if self.failures.warn(failure) and failure.stage == "probe":
             self.failures.add(failure)
         # A block whose parts are compiled in its place does not end the prompt.
-        if self.node.on_failure == "error" and isinstance(tally.plan, Eager):
+        if self.node.is_strict and isinstance(tally.plan, Eager):
             raise KilnError(f"Kiln: {failure.explain(falls_back=False)}")
 
 
@@ -59,7 +59,6 @@ class Region:
     def __init__(self, dispatch: Dispatch, module: nn.Module, position: str, *, within: "Region | None" = None) -> None:
         self.module = module
         self._dispatch, self._position = dispatch, position
-        self._class = type(module)
         kept = dispatch.kept_blocks.get(module)
         self._block = kept if kept is not None and kept.resume() else None
         self._tallies: dict[Hashable, list[Tally]] = {}
@@ -74,28 +73,33 @@ class Region:
         # On a GPU its artifact would call the very kernel that eager calls.
         self._pays_on_cpu_only = is_lone_product(module) and not dispatch.node.lowers_precision
 
-    def __call__(self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, forward: Original, /, *args: Any, **kwargs: Any) -> Any:
         dispatch = self._dispatch
-        step = dispatch.step
+        step, forward.is_strict = dispatch.step, dispatch.node.is_strict
         step.outermost_calls += self._is_outermost
         if step.is_in_eager_call or (self._pays_on_cpu_only and args and not getattr(args[0], "is_cpu", True)):
             return forward(*args, **kwargs)
         if self.module._forward_pre_hooks or self.module._forward_hooks:
             step.is_repeatable = False
         counted = step.flops.total if step.flops else 0
-        tally, result = self._try_compiled(forward, args, kwargs)
+        with step.launcher.unwatched() if step.launcher else _AS_IT_IS:
+            tally, planned = self._plan(forward.function, args, kwargs)
+            outputs = dispatch.compiled.run(planned) if planned else None
         if step.flops:
             # Neither an artifact's own products nor the comparison's are work that ran uncompiled.
             step.flops.total = counted
-        if result is not EAGER:
-            return result
         if tally is None:
             return forward(*args, **kwargs)
+        if planned and outputs is not None:
+            step.compiled.append(tally)
+            return _deliver(planned, outputs)
         plan = tally.plan
         # The block within answers for itself.
         if not (isinstance(plan, Descend) and self._encloses_block and plan.failure is None):
             step.eager.append(tally)
         dispatch.report_failure(tally)
+        if planned and planned.eagers_outputs is not None:
+            return _deliver(planned, planned.eagers_outputs)
         if not isinstance(plan, Descend):
             return self._weighed(tally, partial(self._eager, forward, *args, **kwargs))
         if plan.reason != _GIVES_WAY:
@@ -104,7 +108,7 @@ class Region:
             return forward(*args, **kwargs)
 
     def _weighed(self, tally: Tally, run: Callable[[], Any]) -> Any:
-        """The order of builds goes by the work that their calls do."""
+        """Runs an eager call, and counts its work, by which builds are ordered."""
         plan = tally.plan
         if tally.flops or not (plan.awaited or plan.rivals):
             result = run()
@@ -116,34 +120,23 @@ class Region:
             plan.awaited.work += tally.flops
         return result
 
-    def _try_compiled(
+    def _plan(
         self, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Tally | None, Any]:
-        """The call's tally, if it is worth counting, and its result or EAGER."""
-        dispatch, name = self._dispatch, self._class.__name__
+    ) -> tuple[Tally | None, PlannedCall | None]:
+        """The call's tally, if it is worth counting, and the call itself, if an artifact is to run it."""
+        dispatch = self._dispatch
         try:
-            call = Call(self._class, args, kwargs, self._form)
+            call = Call(type(self.module), args, kwargs, self._form)
             self._form = call.form
             if call.form.is_light or host.is_capturing(call.device):
-                return None, EAGER
+                return None, None
             block = self._current_block(call, forward)
             tally = self._tally(block, call)
         except Uncompilable as reason:
-            return dispatch.tallies.unplanned(name, Descend(str(reason))), EAGER
-        except host.Interrupt:
-            raise
-        except Exception as error:
-            if host.is_device_fault(error):
-                raise
-            # A model that surprises Kiln must still render.
-            failure = Failure("unavailable", dispatch.node.backend, name, "dispatch", first_line(error), BUG_ADVICE)
-            if dispatch.failures.warn(failure):
-                log.info("Kiln: where that happened:", exc_info=error)
-            return dispatch.tallies.unplanned(name, Eager.after(failure)), EAGER
+            return dispatch.tallies.unplanned(type(self.module).__name__, Descend(str(reason))), None
         if not isinstance(plan := tally.plan, Compiled):
-            return tally, EAGER
-        planned = PlannedCall(dispatch.step, tally, plan, block, call, partial(self._eager, forward))
-        return tally, dispatch.compiled.run(planned)
+            return tally, None
+        return tally, PlannedCall(dispatch.step, tally, plan, block, call, partial(self._eager, forward))
 
     def parts_reached_otherwise(self) -> list["Region"]:
         """Those that must be regions from the start, since a call of the block may never pass through here."""
@@ -196,15 +189,26 @@ class Region:
             if _applies(tally.plan, call, dispatch.step):
                 return tally
         with host.outside_allocation_record():
-            planner = dispatch.planner.for_call(self._class, self._position, block, call)
+            planner = dispatch.planner.for_call(type(self.module), self._position, block, call)
             while isinstance(plan := planner.plan(), Wait):
                 dispatch.queue.wait(plan.request)
             if block.changes_with_a_lora:
                 unpacked = Block(self.module, call.dtype, call.device, block.forward)
                 if unpacked.obstacle is None:
-                    dispatch.planner.for_call(self._class, self._position, unpacked, call).build_ahead()
-        tallies.append(Tally(self._class.__name__, call.form.sizes, plan))
+                    dispatch.planner.for_call(type(self.module), self._position, unpacked, call).build_ahead()
+        tallies.append(Tally(type(self.module).__name__, call.form.sizes, plan))
         return tallies[-1]
+
+
+def _deliver(planned: PlannedCall, outputs: Outputs) -> Any:
+    weights = planned.block.weights
+    try:
+        result = planned.plan.artifact.deliver(planned.call, outputs)
+    except Exception:
+        weights.refill()
+        raise
+    weights.spent = None
+    return result
 
 
 def _applies(plan: Settled, call: Call, step: Step) -> bool:

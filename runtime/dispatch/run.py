@@ -5,30 +5,27 @@ import time
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
 from ... import backends
-from ...contract.comparison import all_finite
 from .. import host
 from ..artifacts.quarantine import CrashRecorder
 from ..blocks.regions import ModelTree
 from ..blocks.swap import swapped
-from ..failure import first_line
+from ..failure import first_line, is_device_fault
 from ..options import AUTO
 from ..planning.plan import Compiled, Eager
+from ..shield import fault
 from . import foreign_code
-from .cuda_graphs import CudaGraphs
 from .flop_share import FlopShare
 from .outcome import PROBE, Journal, RunOutcome, rows_of
 from .region import Dispatch, Region
-from .replay import Replay
 from .rivals import try_rivals
 from .speed import StepSpeeds
-from .step import Step
+from .step import Shortcuts, Step
 from .step_timer import StepTimer
 
 Result = TypeVar("Result")
@@ -45,7 +42,6 @@ class RunHeading:
     kind: str
     model: str
     node_settings: dict[str, tuple[Any, str]]
-    why_no_graphs: str
 
 
 class _StepKind(NamedTuple):
@@ -63,11 +59,10 @@ class Run:
         timer: StepTimer,
         speeds: StepSpeeds,
         journal: Journal,
-        graphs: CudaGraphs | None,
-        replay: Replay | None,
+        shortcuts: Shortcuts | None,
     ) -> None:
         self._heading, self.dispatch, self._recorder = heading, dispatch, recorder
-        self._timer, self._journal, self._graphs, self._replay = timer, journal, graphs, replay
+        self._timer, self._journal, self._shortcuts = timer, journal, shortcuts
         self._speeds = speeds
         self._kinds: dict[Hashable, _StepKind] = {}
         """By workload, that of its latest steady step in which no cache skipped blocks."""
@@ -85,12 +80,11 @@ class Run:
         workload: Hashable = None,
         *,
         is_repeatable: bool = True,
-        aside: str | None = None,
         keeps_weights: bool = False,
     ) -> Result:
         """`function` runs `model` once, and can be called again if it `is_repeatable` as far as the caller knows.
 
-        Steps of one `workload` have the same sizes. With a reason in `aside`, Kiln stays out of the step.
+        Steps of one `workload` have the same sizes.
         With `keeps_weights`, ComfyUI changes no weight between this run's steps.
         """
         dispatch, timer = self.dispatch, self._timer
@@ -98,13 +92,8 @@ class Run:
         is_alone = workload is not None and dispatch.queue.running is None
         is_timed = is_alone and dispatch.node.backend == AUTO
         workload, epoch = (workload, dispatch.node.options), dispatch.queue.changes
-        aside = (
-            aside or _reason_to_stand_aside() or (_SLOWER if is_timed and timer.is_slower(workload, epoch) else None)
-        )
-        if aside:
-            result = function()
-            self._count_as_eager(aside, len(self._regions), workload)
-            return result
+        if aside := _reason_to_stand_aside() or (is_timed and timer.is_slower(workload, epoch) and _SLOWER):
+            return self.stand_aside(function, aside, workload)
 
         kind = self._kinds.get(workload)
         is_probe = is_timed and (timer.take_probe(workload, epoch) or self._speeds.take_probe(kind))
@@ -112,11 +101,12 @@ class Run:
         counter = None if is_probe or tree.has_compiled_parts else self._share.counter_for(workload)
         if not (is_repeatable and keeps_weights):
             self._weights_period = object()
-        step = Step(is_repeatable, is_in_eager_call=is_probe, flops=counter, launcher=self._graphs)
+        step = Step(is_repeatable, is_in_eager_call=is_probe, flops=counter)
         step.weights_period = self._weights_period
         started = time.perf_counter()
         is_plain = is_repeatable and not is_probe and counter is None and not tree.has_compiled_parts
-        with swapped([(model, partial(self._replay.run, model))] if self._replay and is_plain else []):
+        whole = self._shortcuts and self._shortcuts.begin_step(step, model, workload, is_plain=is_plain)
+        with swapped([(model, whole)] if whole else []):
             result = self._pass(step, function)
         # The check also waits for the device, which makes the time the step's own.
         is_finite = self._checked(step, result) if step.has_unchecked_calls or is_timed else True
@@ -125,7 +115,8 @@ class Run:
             del result
             return self._redo(step, function, workload)
 
-        is_recording = self._graphs is not None and self._graphs.end_step()
+        if self._shortcuts:
+            self._shortcuts.end_step(step, seconds)
         is_alone = is_alone and is_finite and dispatch.queue.changes == epoch
         is_timed = is_timed and is_alone
         if is_probe:
@@ -136,7 +127,7 @@ class Run:
                     self._speeds.note_eager(kind, seconds)
             return result
         self._count(step, workload)
-        if not (is_alone and step.is_steady and step.compiled and not is_recording):
+        if not (is_alone and step.is_steady and step.compiled):
             return result
         used = frozenset(plan.artifact.entry.id for plan in _compiled_plans(step))
         kind = _StepKind(workload, step.outermost_calls, used)
@@ -147,6 +138,12 @@ class Run:
             self._speeds.note_compiled(kind, seconds)
         if is_timed:
             timer.note_compiled_step(workload, epoch, step.outermost_calls, used, seconds, _time_in_eager(step))
+        return result
+
+    def stand_aside(self, function: Callable[[], Result], reason: str, workload: Hashable = None) -> Result:
+        """Runs a step that Kiln stays out of, and counts it."""
+        result = function()
+        self._count_as_eager(reason, max(1, len(self._regions)), workload)
         return result
 
     def _look_at(self, model: nn.Module) -> ModelTree:
@@ -182,7 +179,7 @@ class Run:
 
     def _checked(self, step: Step, result: Any) -> bool:
         try:
-            return _is_finite(result)
+            return step.check_finite(list(_tensors(result)))
         except Exception as error:
             _blame_launched(step, error)
             raise
@@ -190,12 +187,12 @@ class Run:
     def _redo(self, failed: Step, function: Callable[[], Result], workload: Hashable) -> Result:
         compiled = self.dispatch.compiled
         audit = Step(is_audit=True)
-        if self._replay is not None:
-            self._replay.forget()
+        if self._shortcuts:
+            self._shortcuts.forget()
         suspects = list(dict.fromkeys(failed.compiled))
         result = self._pass(audit, function)
         self._count(audit, workload)
-        if not _is_finite(result):
+        if not self._checked(audit, result):
             log.info("Kiln: this model gives NaN or infinite values without Kiln too.")
             compiled.checks_results = False
         elif all(isinstance(tally.plan, Compiled) for tally in suspects):
@@ -222,6 +219,8 @@ class Run:
 
     def finish(self) -> None:
         dispatch, heading = self.dispatch, self._heading
+        if reason := fault():
+            self._count_as_eager(reason, 1, None)
         tallies = list(dispatch.tallies)
         for name in {tally.plan.artifact.backend for tally in tallies if isinstance(tally.plan, Compiled)}:
             backends.backend(name).release_memory()
@@ -229,9 +228,9 @@ class Run:
             heading.kind,
             heading.model,
             self._prompt_id,
-            rows_of(tallies, falls_back=dispatch.node.on_failure != "error"),
+            rows_of(tallies, falls_back=not dispatch.node.is_strict),
             heading.node_settings,
-            self._note_on_graphs(),
+            self._shortcuts.end_run() if self._shortcuts else "",
             self._share.value(),
             next(filter(None, map(self._speeds.sentence, self._kinds.values())), ""),
         )
@@ -239,20 +238,11 @@ class Run:
         dispatch.queue.board.end_run(dispatch.planner.address, outcome.summary())
         try_rivals(tallies, on_all=dispatch.planner.tries_all)
         self._regions, self._tree = [], None
-        if self._graphs is not None:
-            self._graphs.end_run()
-
-    def _note_on_graphs(self) -> str:
-        graphs, steps = self._graphs, self._replay.steps if self._replay else 0
-        notes = [f"{steps} step{'s' * (steps > 1)} replayed whole"] if steps else []
-        if graphs is not None and (graphs.failure or graphs.replays):
-            notes.append(graphs.failure or f"{graphs.replays} CUDA graph launch{'es' * (graphs.replays > 1)}")
-        return ", ".join(filter(None, [*notes, self._heading.why_no_graphs]))
 
 
 def _blame_launched(step: Step, error: Exception) -> None:
     """After such a fault nothing runs on the device any more, so no comparison can narrow the suspects down."""
-    if host.is_device_fault(error):
+    if is_device_fault(error):
         for plan in {plan.artifact: plan for plan in step.launched}.values():
             plan.candidate.quarantine(plan.artifact, first_line(error))
         step.launched.clear()
@@ -274,7 +264,7 @@ def _reason_to_stand_aside() -> str | None:
         return "gradients are on, as in training"
     if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
         return "autocast is on"
-    if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+    if host.has_global_hooks():
         return "a hook is registered for all modules"
     return None
 
@@ -285,7 +275,3 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
     elif isinstance(value, (list, tuple, Mapping)):
         for part in value.values() if isinstance(value, Mapping) else value:
             yield from _tensors(part)
-
-
-def _is_finite(result: Any) -> bool:
-    return all_finite(list(_tensors(result)))

@@ -1,22 +1,49 @@
 """One pass through the model. Its calls are counted once its result is known to be used."""
 
+import time
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
+from torch import nn
 
-from ...backends import Program
+from ...contract.comparison import all_finite
 from .. import host
 from ..artifacts.guards import Guards
+from ..blocks.call import Call
+from ..blocks.swap import Handler
 from ..planning.plan import Compiled
 from .flops import FlopCounter
 from .tally import Tally
 
 
 class Launcher(Protocol):
-    def run(self, program: Program, kind: Hashable, tensors: list[torch.Tensor], count: int) -> Sequence[torch.Tensor]:
-        """As `program(tensors)`. The first `count` are the call's inputs, and `kind` stands for their sizes."""
+    """What the compiled calls of a step go through, to be replayed as graphs or written down."""
+
+    def run(
+        self, plan: Compiled, call: Call, tensors: list[torch.Tensor], are_resident: bool
+    ) -> Sequence[torch.Tensor]:
+        """Gives what the plan's program gives for `tensors`, which are the call's and then the block's weights."""
+
+    def unwatched(self) -> AbstractContextManager[None]:
+        """Goes around all of Kiln's own work for a call."""
+
+
+class Shortcuts(Protocol):
+    """Spares the host work in the steps of one run. The room `graphs` has the one that exists."""
+
+    def begin_step(self, step: "Step", model: nn.Module, sizes: Hashable, *, is_plain: bool) -> Handler | None:
+        """May set the step's launcher. If the step `is_plain`, it may give what is to run in the model's place."""
+
+    def end_step(self, step: "Step", seconds: float) -> None: ...
+
+    def forget(self) -> None:
+        """Trust no step that was written down, since one has given NaN."""
+
+    def end_run(self) -> str:
+        """Gives how much was replayed, or what stood in the way."""
 
 
 @dataclass
@@ -30,7 +57,6 @@ class Step:
     flops: FlopCounter | None = None
     """Counts what runs outside artifacts."""
     launcher: Launcher | None = None
-    """What compiled calls go through, to be replayed as graphs or written down."""
     weights_period: object = None
     """Shared by the steps between which nothing can have changed a weight."""
 
@@ -39,6 +65,11 @@ class Step:
     outermost_calls: int = 0
     """The same in eager and compiled. Steps of which a cache skips a part, or a patch repeats one, differ in it."""
     has_unchecked_calls: bool = False
+    has_moving_weights: bool = False
+    """Some block's weights were streamed, patched or unpacked for its call."""
+    is_replayed: bool = False
+    waited_s: float = 0.0
+    """For the device, in the checks for NaN."""
     is_steady: bool = True
     """No artifact was new to it, so its time means something."""
     launched: list[Compiled] = field(default_factory=list)
@@ -47,3 +78,11 @@ class Step:
     """Whose code guards have held. Only other code could change that within a step."""
     surroundings: host.Surroundings | None = None
     """As the first compiled call found them, which is after the wrappers around the model have had their say."""
+
+    def check_finite(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Tells whether they are free of NaN and infinity, and notes how long the device took to get there."""
+        started = time.perf_counter()
+        if tensors and tensors[0].is_cuda:
+            torch.cuda.current_stream(tensors[0].device).synchronize()
+            self.waited_s += time.perf_counter() - started
+        return all_finite(tensors)

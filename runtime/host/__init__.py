@@ -1,7 +1,14 @@
 """What differs between ComfyUI's versions? All that the runtime asks of ComfyUI goes through here."""
 
 from .allocations import follow_allocation_record, outside_allocation_record
-from .attention import OVERRIDE, attention_function, attention_is_special, functions_behind_attention, int8_attention
+from .attention import (
+    OVERRIDE,
+    attention_function,
+    attention_is_special,
+    functions_behind_attention,
+    has_own_attention,
+    int8_attention,
+)
 from .bypass import as_addition, bypass_hooks, only_add_to_result
 from .device import (
     compiles_fp8,
@@ -9,12 +16,19 @@ from .device import (
     free_device_bytes,
     has_cuda,
     has_room,
-    is_device_fault,
     is_out_of_memory,
     make_room,
     reserving_memory,
 )
-from .graphs import is_capturing, obstacle_to_cuda_graphs, when_memory_is_short
+from .graphs import (
+    arithmetic_settings,
+    card_name,
+    has_room_without_eviction,
+    is_capturing,
+    obstacle_to_cuda_graphs,
+    trim_graph_memory,
+    when_memory_is_short,
+)
 from .layers import (
     borrow_weights,
     is_loader_attribute,
@@ -28,12 +42,13 @@ from .paging import (
     Residence,
     can_fetch,
     forget_streamed,
+    has_dynamic_vram,
     is_on_pages,
     is_patched_in_buffer,
     is_prefetched,
     paged_place,
 )
-from .quantised import borrow_packed, is_quantised_layer, packed_parts, packing_of
+from .quantised import borrow_packed, is_quantised_layer, packed_parts, packing_of, weight_facts
 from .server import (
     Interrupt,
     address_of,
@@ -48,6 +63,7 @@ from .server import (
 )
 from .streams import CopyStream
 from .surroundings import Surroundings, surroundings
+from .torch_private import Observer, active_modes, has_global_hooks, pop_mode, push_mode, tensor_guards
 from .versions import comfyui_folder, not_understood, version, worker_setup
 
 __all__ = [
@@ -55,9 +71,12 @@ __all__ = [
     "CopyStream",
     "Fetch",
     "Interrupt",
+    "Observer",
     "Residence",
     "Surroundings",
+    "active_modes",
     "address_of",
+    "arithmetic_settings",
     "as_addition",
     "ask_to_unload_models",
     "attention_function",
@@ -66,6 +85,7 @@ __all__ = [
     "borrow_weights",
     "bypass_hooks",
     "can_fetch",
+    "card_name",
     "check_interrupt",
     "comfyui_folder",
     "compiles_fp8",
@@ -75,10 +95,13 @@ __all__ = [
     "free_device_bytes",
     "functions_behind_attention",
     "has_cuda",
+    "has_dynamic_vram",
+    "has_global_hooks",
+    "has_own_attention",
     "has_room",
+    "has_room_without_eviction",
     "int8_attention",
     "is_capturing",
-    "is_device_fault",
     "is_idle",
     "is_loader_attribute",
     "is_on_pages",
@@ -97,14 +120,19 @@ __all__ = [
     "packing_of",
     "paged_place",
     "plain_layer_class",
+    "pop_mode",
     "prompt_id",
+    "push_mode",
     "reserving_memory",
     "running_node",
     "running_prompt",
     "show_on_node",
     "sparing_streamed_weights",
     "surroundings",
+    "tensor_guards",
+    "trim_graph_memory",
     "version",
+    "weight_facts",
     "when_memory_is_short",
     "without_patches",
     "worker_setup",

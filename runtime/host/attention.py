@@ -6,9 +6,11 @@ import types
 from typing import Any
 
 import comfy.ldm.modules.attention as comfy_attention
+from torch import nn
 
 from ...contract.code import globals_read, is_stock
 from ...contract.objects import inner_code
+from ..shield import shielded
 
 OVERRIDE = "optimized_attention_override"
 _EXACT_ATTENTION = {f"attention_{name}" for name in ("basic", "sub_quad", "split", "pytorch", "xformers", "flash")}
@@ -30,8 +32,13 @@ def _int8_kernel() -> Any:
     return registered.get("comfy_kitchen_int8") or registered.get("sage")
 
 
-def _attend_in_int8(_usual: Any, *args: Any, **kwargs: Any) -> Any:
-    return _int8_kernel()(*args, **kwargs)
+def _attend_in_int8(usual: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return shielded(lambda _, *given, **named: _int8_kernel()(*given, **named), usual, *args, **kwargs)
+
+
+def has_own_attention(module: nn.Module) -> bool:
+    """Whether the checkpoint or a node has chosen a kernel for one of its layers, as newer ComfyUI lets them."""
+    return any(callable(vars(part).get("function")) for part in module.modules() if not part._modules)
 
 
 def attention_is_special(options: dict[str, Any] | None, has_bool_mask: bool) -> bool:

@@ -1,16 +1,10 @@
 """The device that ComfyUI computes on, and its memory."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 
 import comfy.model_management
 import torch
-
-_STICKY_ERROR = re.compile(
-    r"illegal (memory access|instruction)|misaligned address|launch (failure|timed out)|device-side assert"
-    r"|hardware stack error|invalid program counter|CUDA_ERROR_(ILLEGAL_ADDRESS|LAUNCH_FAILED)"
-)
 
 
 def has_cuda() -> bool:
@@ -31,11 +25,6 @@ def is_out_of_memory(error: BaseException) -> bool:
         "vram grow failed",
     )
     return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or any(w in str(error).lower() for w in words)
-
-
-def is_device_fault(error: BaseException) -> bool:
-    """Whether a kernel has broken the GPU's context, so that every later call in this process fails as well."""
-    return _STICKY_ERROR.search(str(error)) is not None
 
 
 def empty_device_cache() -> None:

@@ -19,6 +19,10 @@ def _library() -> Any:
     return sys.modules["comfy_aimdo.model_vbar"]
 
 
+def has_dynamic_vram() -> bool:
+    return bool(getattr(sys.modules.get("comfy.memory_management"), "aimdo_enabled", False))
+
+
 def is_on_pages(layer: nn.Module) -> bool:
     """Whether its weights, with their LoRAs, were on the card when it was last used. They may have left since."""
     own = vars(layer)

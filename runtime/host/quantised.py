@@ -20,6 +20,7 @@ _LAYER = "mixed_precision_ops.<locals>.MixedPrecisionOps.Linear"
 _METHODS = ("forward", "forward_comfy_cast_weights", "_forward")
 _FP8_LAYOUTS = ("TensorCoreFP8Layout", "TensorCoreFP8E4M3Layout", "TensorCoreFP8E5M2Layout")
 _INT8_LAYOUT = "TensorWiseINT8Layout"
+_KNOWN_FIELDS = ("scale", "orig_dtype", "orig_shape", "is_weight", "convrot", "convrot_groupsize", "transposed")
 
 
 def is_quantised_layer(layer: Any) -> bool:
@@ -30,33 +31,58 @@ def is_quantised_layer(layer: Any) -> bool:
     return all(is_stock(getattr(cls, name)) for name in _METHODS) and getattr(layer, "pre_quant_scale", None) is None
 
 
-def packing_of(layer: Any, dtype: torch.dtype) -> Packing | None:
-    """As its forward decides for an input of this type. None if a patch makes it unpack its weight first."""
-    weight = layer.weight
+def weight_facts(weight: torch.Tensor) -> dict[str, Any]:
+    """All that a block can learn of a weight without looking at its values."""
+    is_quantised = isinstance(weight, getattr(sys.modules.get("comfy.quant_ops"), "QuantizedTensor", ()))
+    own = vars(weight) if is_quantised else {}
+    notes = {name: value for name, value in own.items() if type(value) is str}
+    facts: dict[str, Any] = {
+        "is_quantised": is_quantised,
+        "shape": list(weight.shape),
+        "dtype": weight.dtype,
+        "notes": notes,
+    }
+    facts["hidden"] = [name for name in own if name.startswith(("_q", "_layout")) and name not in notes]
+    if "_params" in own:
+        fields = _fields(weight)
+        facts["params"] = {name: value for name, value in fields.items() if not isinstance(value, torch.Tensor)}
+        facts["hidden_params"] = [name for name in fields if name not in facts["params"]]
+    return facts
+
+
+def packing_of(layer: Any, weight: Any, dtype: torch.dtype) -> Packing | None:
+    """As its forward decides for this weight and an input of this type. None if a patch makes it unpack the weight."""
     if layer.weight_function or layer.bias_function or not hasattr(weight, "_params"):
         return None
     layout, is_aligned = weight._layout_cls, not (layer.in_features % 16 or layer.out_features % 16)
+    has_known_order = _has_known_order(weight._params)
     multiplies_packed = not (layer._full_precision_mm or getattr(layer, "comfy_force_cast_weights", False))
     if not multiplies_packed:
         if getattr(layer, "weight_lowvram_function", None) is not None:
             return None
         # Kitchen would multiply the other formats in low precision, given the packed tensor.
-        is_fp8 = layout in _FP8_LAYOUTS and weight._params.scale.numel() == 1
+        is_fp8 = layout in _FP8_LAYOUTS and weight._params.scale.numel() == 1 and has_known_order
         return Packing(packing.UNPACKED, FP8_FORMATS[weight._qdata.dtype]) if is_fp8 else None
     rounds_input = sys.modules["comfy.quant_ops"].QUANT_ALGOS.get(layer.quant_format, {}).get("quantize_input", True)
     if rounds_input and weight.dtype != dtype:
         return None
-    if layout == _INT8_LAYOUT and is_aligned and not weight._params.transposed:
+    if layout == _INT8_LAYOUT and is_aligned and has_known_order and not weight._params.transposed:
         group = weight._params.convrot_groupsize if weight._params.convrot else 0
         if group in (0, *GROUPS):
             return Packing(packing.INT8, str(group), rounds_input=True)
-    if layout in _FP8_LAYOUTS and is_aligned and weight._qdata.dtype == torch.float8_e4m3fn:
+    if layout in _FP8_LAYOUTS and is_aligned and has_known_order and weight._qdata.dtype == torch.float8_e4m3fn:
         return Packing(packing.FP8, rounds_input=True)
     try:
         fields = encode({**_fields(weight), "orig_dtype": dtype}, [weight._qdata])
     except Uncompilable:
         return None
     return Packing(packing.KITCHEN, json.dumps([layout, fields, rounds_input]), rounds_input=True)
+
+
+def _has_known_order(params: Any) -> bool:
+    """A field that Kiln has never heard of may say that the bytes were rearranged, as `tiled` does."""
+    unknown = (field for field in dataclasses.fields(params) if field.name not in _KNOWN_FIELDS)
+    return all(getattr(params, field.name) is field.default for field in unknown)
 
 
 def _fields(weight: Any) -> dict[str, Any]:
@@ -75,14 +101,14 @@ def packed_parts(layer: Any, chosen: Packing, weight: Any, bias: torch.Tensor | 
 
 
 def borrow_packed(
-    layer: Any, dtype: torch.dtype, device: torch.device
+    layer: Any, chosen: Packing, dtype: torch.dtype, device: torch.device
 ) -> tuple[Any, torch.Tensor | None, Callable[[], None] | None]:
     """Its weight, still packed, and its bias. Under dynamic VRAM, ComfyUI merges a LoRA and packs the result."""
     (weight, bias), give_back = borrow_weights(
         layer, layer.weight.dtype, dtype, device, is_on_own_stream=False, compute_dtype=dtype, want_requant=True
     )
-    if not hasattr(weight, "_params"):
+    if packing_of(layer, weight, dtype) != chosen:
         if give_back is not None:
             give_back()
-        raise Uncompilable("ComfyUI has unpacked a weight that it usually multiplies packed")
+        raise Uncompilable("ComfyUI hands out a weight in another form than the one that it stores")
     return weight, bias, give_back

@@ -8,10 +8,9 @@ from typing import Any
 
 import comfy.ops
 import torch
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ...contract.code import is_stock
+from .torch_private import active_modes
 
 Surroundings = Mapping[str, object]
 """Each foreign function or mode, by words for it such as "Tensor.add by some_pack"."""
@@ -33,7 +32,7 @@ def surroundings() -> Surroundings:
             foreign = {f"{owner}.{name} by {by}": value for name, value in names.items() if (by := _author(value))}
             _seen[owner] = dict(names), foreign
         found.update(_seen[owner][1])
-    for mode in (*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()):
+    for mode in active_modes():
         if not type(mode).__module__.startswith(_OWN_PACKAGE):
             found[f"every function by the mode {type(mode).__name__}"] = type(mode)
     return found

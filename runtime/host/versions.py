@@ -10,6 +10,7 @@ import torch
 
 from ...contract import packs
 from ...contract.messages import Setup
+from .torch_private import MISSING
 
 _OLDEST_TORCH = "2.8"
 _NEEDED = {comfy.ops: ("cast_bias_weight", "uncast_bias_weight", "run_every_op"), comfy_attention: ("wrap_attn",)}
@@ -19,6 +20,8 @@ def not_understood() -> str | None:
     """Why this ComfyUI or its torch is too old or too new for Kiln, if it is."""
     if torch.__version__ < _OLDEST_TORCH:
         return f"Kiln needs torch {_OLDEST_TORCH} or newer, and this is {torch.__version__}"
+    if MISSING:
+        return f"torch {torch.__version__} has no {MISSING[0]}; update Kiln"
     for module, names in _NEEDED.items():
         for name in names:
             if not hasattr(module, name):

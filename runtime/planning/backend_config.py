@@ -7,7 +7,6 @@ import torch
 from ... import backends
 from ...backends import Recipe
 from ...contract.card import Card, describe_card, typical_card
-from .. import host
 from ..artifacts.cache import GB
 from ..artifacts.history import Circumstances
 from ..builds.worker_process import automatic_memory_cap
@@ -36,7 +35,6 @@ class BackendConfig:
     """Why nothing can be built. What the cache holds may still run."""
     card: Card | None = None
     """What the recipes that can build without the card are told of it. None if all are to build on the device."""
-    records_graphs: bool = False
 
 
 def backend_configs(settings: Settings, node: NodeOptions, device: torch.device) -> list[BackendConfig]:
@@ -90,8 +88,6 @@ def _config(settings: Settings, node: NodeOptions, name: str, device: torch.devi
     config = BackendConfig(
         name, device, usable, parts, circumstances, shapes, settings.target, recipes[0].calls_back, card=card
     )
-    if settings.graphs and not settings.target and any(recipe.replayable for recipe in usable):
-        config = replace(config, records_graphs=not host.obstacle_to_cuda_graphs())
     if usable:
         return config
     missing = backend.probe(built_for, recipes[0].name)

@@ -53,7 +53,6 @@ class CallPlanner:
         self._candidates, self._site, self._misses = candidates, site, misses
         self._builds: dict[Candidate, BuildRequest] = {}
         self._trials: dict[Artifact, BuildRequest] = {}
-        self._rehearsed: set[Artifact] = set()
         self._timings: dict[Artifact, BuildRequest] = {}
 
     def plan(self) -> Plan:
@@ -216,19 +215,13 @@ class CallPlanner:
         return Eager(reason, speedup=timed[best])
 
     def _adopt(self, candidate: Candidate, artifact: Artifact, speedup: float | None) -> Plan:
-        rehearsal = candidate.rehearsal(artifact)
-        if isinstance(rehearsal, BuildRequest) and artifact not in self._rehearsed:
-            self._rehearsed.add(artifact)
-            request = self._submit(rehearsal, Priority.WAITED if self._node.waits else Priority.NEEDED)
-            if self._node.waits:
-                return Wait(request)
         try:
             if failure := candidate.load(artifact):
                 return Eager.after(failure)
         except FileNotFoundError:
             return self._look()
         only_launches = candidate.recipe_of(artifact.entry).replayable and not artifact.calls_back
-        return Compiled(artifact, candidate, only_launches, speedup, rehearsal is True, applies=artifact.guards.hold)
+        return Compiled(artifact, candidate, only_launches, speedup, applies=artifact.guards.hold)
 
 
 def _reason_while_asked(request: BuildRequest) -> str:

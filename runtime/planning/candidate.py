@@ -8,6 +8,7 @@ from ... import __version__, backends
 from ...backends import Recipe
 from ...contract import digest
 from ...contract.messages import BuildTask, Request
+from ...contract.packs import source_digest
 from ...contract.sizes import sizes_fit
 from ...contract.values import Spec
 from ...store import Entry, Key, StoreError
@@ -18,7 +19,7 @@ from ..artifacts.history import History
 from ..artifacts.library import Library
 from ..builds.circuit_breaker import CircuitBreaker
 from ..builds.failure_log import FailureLog
-from ..builds.request import WITHOUT_CARD, Attempt, BuildRequest
+from ..builds.request import WITHOUT_CARD, Attempt, BuildRequest, Rehearsal
 from ..failure import Failure
 from . import keys
 from .backend_config import BackendConfig, card_device
@@ -34,6 +35,8 @@ class Records:
     failures: FailureLog
     runs_at_size: Counter[str] = field(default_factory=Counter)
     """By the digest of a key with exact sizes."""
+    unimportable: dict[str, str] = field(default_factory=dict)
+    """By its module's name, why no worker can import a pack's file. That holds for all its classes at every size."""
 
 
 @dataclass
@@ -111,6 +114,11 @@ class Candidate:
         library, history = self._records.library, self._records.history
         if "declined" in entry.meta and entry.meta["kiln"] != __version__:
             return False
+        if "unimportable" in entry.meta:
+            module, source = entry.meta["unimportable"]
+            if source != source_digest(module):
+                return False
+            self._records.unimportable[module] = entry.meta["declined"]
         if misfit := self._misfit(entry):
             found.changed = misfit
             return False
@@ -227,22 +235,17 @@ class Candidate:
     def timing_request(self, artifact: Artifact) -> BuildRequest:
         return self._request("", []).timing_of(artifact.entry)
 
-    def rehearsal(self, artifact: Artifact) -> BuildRequest | bool:
-        """Whether it may be recorded as a CUDA graph, or the request that will tell."""
-        request = self._request("", []).rehearsal_of(entry := artifact.entry)
-        if not request.would_record(entry):
-            return False
+    def rehearsal(self, rehearsal: Rehearsal) -> BuildRequest | Failure | None:
+        """None if the worker has survived such a recording. Otherwise how it failed, or the request that will tell."""
+        request, entry = self._request("", []).rehearsal_of(rehearsal), rehearsal.entries[0]
         if self._records.history.is_rehearsed(entry, request.rehearsal_name):
-            return True
-        return False if self._remembered(entry.key, request.rehearsal_name) else request
+            return None
+        return self._remembered(entry.key, request.rehearsal_name) or request
 
     def _request(self, name: str, attempts: list[Attempt]) -> BuildRequest:
         config = self.config
         setup = host.worker_setup(config.device)
-        recorded = [recipe.name for recipe in config.recipes if recipe.replayable and config.records_graphs]
-        return BuildRequest(
-            name, self._call, config.name, setup, config.circumstances, attempts, recorded_recipes=recorded
-        )
+        return BuildRequest(name, self._call, config.name, setup, config.circumstances, attempts)
 
     def recipe_of(self, entry: Entry) -> Recipe:
         """An artifact from another machine's cache may come from a recipe that cannot be built here."""

@@ -28,8 +28,6 @@ class Compiled(_Settled):
     """Whether the artifact keeps no memory between calls and calls no Python, as a CUDA graph requires."""
     speedup: float | None = None
     """As timed for `auto`."""
-    is_recordable: bool = False
-    """Whether the worker has recorded it as a CUDA graph on this card, and lived."""
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,8 @@ class Planner:
 
     def for_call(self, cls: type, position: str, block: Block, call: Call) -> CallPlanner | DraftFirst:
         """For a kind of call that this run has not seen."""
+        for module in self._records.unimportable.keys() & block.modules:
+            raise Uncompilable(self._records.unimportable[module])
         request: Request = {
             "region": cls.__name__,
             "device": str(call.device),

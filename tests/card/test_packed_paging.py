@@ -52,7 +52,7 @@ def three_steps(name, fits, has_lora, *, through_kiln):
                 continue
             if block is None or not block.is_current(torch.float32, CARD):
                 block = Block(module, torch.float32, CARD, packs=lambda _: True)
-            skeleton, after_use = Skeleton(json.loads(json.dumps(block.skeleton))), []
+            skeleton, after_use = Skeleton(json.loads(json.dumps(block.skeleton)), CARD), []
             block.weights.layout()
             skeleton.bind(block.weights.take(after_use, fetcher))
             results.append(skeleton.module(ROWS))

@@ -29,3 +29,14 @@ def test_one_with_state_runs_its_own_code(server, kind, reason):
     assert relative_error(twins.eager_latent, render(server).eager_latent) > 0.02
     twins.assert_right_and_compiled(0.5)
     assert reason in twins.report
+
+
+def test_one_whose_file_needs_the_server_is_declined_once_and_its_layers_compile(server):
+    added = [("AddMotion", {"kind": "BesideRoutes", "gain": 3.0})]
+    first, second = (render_twins(server, "wan", size=size, before=added) for size in (64, 96))
+    assert relative_error(first.eager_latent, render(server).eager_latent) > 0.02
+    for twins in (first, second):
+        twins.assert_right_and_compiled(0.5)
+        assert "with_server.py, which cannot be imported outside the server (motion.pack)" in twins.report
+        assert any(line.startswith("Linear") and "compiled with" in line for line in twins.report.splitlines())
+    assert [job["region"] for job in first.jobs + second.jobs].count("BesideRoutes") == 1

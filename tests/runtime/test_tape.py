@@ -1,5 +1,6 @@
 """Which steps can be written down. The models are written as if they were ComfyUI's, since no other code may run."""
 
+import json
 import sys
 import types
 from functools import partial
@@ -8,7 +9,8 @@ import pytest
 import torch
 
 from card.paging import CARD, Lora, PagedCard, has_dynamic_vram
-from comfyui_kiln.runtime.dispatch.whole_step import Arguments, write_down
+from comfyui_kiln.contract.tape import program_of
+from comfyui_kiln.runtime.graphs.whole_step import Arguments, ModelWatch, write_down
 
 CPU = torch.device("cpu")
 
@@ -36,14 +38,14 @@ def model_of(monkeypatch):
 def written(model, device=CPU):
     args = torch.randn(3, 4), []
     return write_down(
-        model, Arguments(args, {}), device, partial(sys.modules[type(model).__module__].step, model, args)
+        ModelWatch(model), Arguments(args, {}), device, partial(sys.modules[type(model).__module__].step, model, args)
     )[1]
 
 
 def replay(whole, x):
     assert not isinstance(whole, str), whole
     with whole.tensors(Arguments((x, []), {})) as tensors:
-        return tensors and whole.program(tensors)[0]
+        return tensors and program_of(json.loads(json.dumps(whole.tape)), [])(tensors)[0]
 
 
 @pytest.mark.parametrize(
@@ -60,7 +62,7 @@ def test_a_replay_gives_the_models_result_each_time(model_of, body):
     for x in torch.randn(2, 3, 4):
         assert torch.equal(replay(whole, x), model(x, []))
         model.layer.weight.mul_(2)
-    assert whole.holds(whole._surroundings)
+    assert whole.holds()
 
 
 @pytest.mark.parametrize(
@@ -79,6 +81,7 @@ def test_a_replay_gives_the_models_result_each_time(model_of, body):
         ("self.last = x + 1; return x * 2", "keeps state"),
         ("notes.append(1); return x * len(notes)", "keeps state"),
         ("return x.to('meta')", "between devices"),
+        ("return torch.from_dlpack(x.__dlpack__()) + 1", "reads the values"),
     ],
 )
 def test_a_step_that_is_no_plain_function_is_refused(model_of, body, reason):
@@ -90,7 +93,7 @@ def test_a_step_that_is_no_plain_function_is_refused(model_of, body, reason):
 def test_paged_weights_are_replayed_only_while_they_are_on_the_card(model_of, monkeypatch):
     model, card, x = model_of("return self.layer(x)"), PagedCard(), torch.randn(3, 4)
     # The stand-ins are Python of the tests' own.
-    tape = sys.modules["comfyui_kiln.runtime.dispatch.tape"]
+    tape = sys.modules["comfyui_kiln.runtime.graphs.recorder"]
     monkeypatch.setattr(tape, "_LIBRARIES", tape._LIBRARIES | {"card"})
     monkeypatch.setattr(tape, "_READS_MEMORY", ())
     bare = model(x, [])

@@ -13,7 +13,7 @@ LIMITS = Limits(300, 8 << 30, 60)
 def test_the_task_after_a_failed_hand_over_reaches_the_worker(tmp_path):
     with WorkerProcess(NO_COMFYUI, tmp_path) as worker:
         with pytest.raises(FileNotFoundError):
-            worker.run({}, LIMITS, artifact=tmp_path / "evicted")
+            worker.run({}, LIMITS, artifacts=[tmp_path / "evicted"])
         assert worker.run({}, LIMITS).cause == "KeyError: 'request'"
 
 

@@ -1,12 +1,10 @@
 """A step that is replayed whole gives the model's result, and whatever changes between two steps is followed."""
 
-import re
-
 import pytest
 
 from harness import lora, relative_error
 from support.servers import patch
-from support.twins import TOLERANCE, render_twins
+from support.twins import TOLERANCE, render_twins, replayed
 
 STEPS = 7
 
@@ -19,10 +17,6 @@ def fast(server):
     server.post("/test/fast_device")
 
 
-def replayed(twins):
-    return int((re.search(r"(\d+) steps? replayed whole", twins.report) or [0, 0])[1])
-
-
 @pytest.fixture(scope="module")
 def unpatched(server):
     twins = render_twins(server, steps=STEPS).assert_right_and_compiled(0.99)
@@ -33,8 +27,8 @@ def unpatched(server):
 def test_steps_are_replayed_from_run_to_run_and_follow_a_lora(fast, unpatched):
     first, second = (render_twins(fast, steps=STEPS, seed=seed).assert_right_and_compiled(0.99) for seed in (1, 2))
     assert first.compiled == second.compiled == unpatched.compiled
-    # One step counts the report's FLOPs and one finds the plans. The first run writes one down and compares one.
-    assert (replayed(first), replayed(second)) == (STEPS - 4, STEPS - 2)
+    # One step counts the report's FLOPs, and one is written down. The first run compares one too.
+    assert (replayed(first), replayed(second)) == (STEPS - 3, STEPS - 2)
     patched = render_twins(fast, steps=STEPS, before=[lora("sd15", 3.0)]).assert_right_and_compiled(0.99)
     assert relative_error(patched.eager_latent, unpatched.eager_latent) > 5 * TOLERANCE
     assert replayed(patched) > 0
@@ -59,7 +53,7 @@ def test_a_change_between_two_replayed_steps_is_followed(fast, unpatched, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["sd15-two-levels", "sdxl", "flux", "wan"])
 def test_other_families_are_replayed(fast, model):
-    assert replayed(render_twins(fast, model, steps=5, size=64).assert_right_and_compiled(0.99)) == 1
+    assert replayed(render_twins(fast, model, steps=4, size=64).assert_right_and_compiled(0.99)) == 1
 
 
 @pytest.mark.slow

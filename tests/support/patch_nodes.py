@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import pickle
 import sys
 import time
@@ -14,6 +15,7 @@ import psutil
 import torch
 from aiohttp import web
 from comfy.ldm.modules.diffusionmodules import openaimodel
+from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import PatcherInjection, WrappersMP
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
@@ -321,6 +323,94 @@ def late_weight_function(model, strength):
     _after_five_steps(model, _setting(_block(model).ff.net[2], "weight_function", lambda _: patches))
 
 
+def deep_clone(model, strength):
+    return model.clone(force_deepcopy=True)
+
+
+def other_network(model, strength):
+    model.add_object_patch("diffusion_model", copy.deepcopy(model.get_model_object("diffusion_model")))
+
+
+def shared_weight(model, strength):
+    layers = model.model.diffusion_model.blocks[0].self_attn
+    _while_sampling(model, _setting(layers.v, "weight", lambda _: layers.q.weight))
+
+
+def subclass(model, strength):
+    cls = type(model.model.diffusion_model.blocks[1].cross_attn)
+    scaled = type("Scaled", (cls,), {"forward": _scaled(cls.forward, strength)})
+    model.add_object_patch("diffusion_model.blocks.0.cross_attn.__class__", scaled)
+
+
+def wraps_silu(model, strength):
+    _while_sampling(model, _replacing(torch.nn.functional, "silu", strength))
+
+
+def wraps_layer_norm(model, strength):
+    _while_sampling(model, _replacing(torch.nn.functional, "layer_norm", strength))
+
+
+class Engine:
+    """As the loaders of prebuilt engines make. It can be neither hashed nor weakly referred to."""
+
+    __slots__ = ("_run", "dtype", "patch_embedding")
+    __hash__ = None
+
+    def __init__(self, run, network):
+        self._run, self.dtype, self.patch_embedding = run, network.dtype, network.patch_embedding
+
+    def __call__(self, *args, **kwargs):
+        return self._run(*args, **kwargs)
+
+
+def _in_networks_place(model, make):
+    network = model.model.diffusion_model
+
+    def install():
+        del model.model.diffusion_model
+        model.model.diffusion_model = make(network)
+        return lambda: delattr(model.model, "diffusion_model") or setattr(model.model, "diffusion_model", network)
+
+    # First of all wrappers, so that Kiln never sees the real network.
+    _while_sampling(model, install)
+    wrappers = model.wrappers[WrappersMP.OUTER_SAMPLE]
+    model.wrappers[WrappersMP.OUTER_SAMPLE] = {"test": wrappers.pop("test"), **wrappers}
+
+
+def callable_network(model, strength):
+    _in_networks_place(model, lambda network: Engine(_scaled(network, strength), network))
+
+
+def _compiled(function):
+    return torch.compile(function, fullgraph=True, backend="eager")
+
+
+def _with_other_head(model, strength):
+    model.add_object_patch("diffusion_model.head.norm.eps", strength)
+
+
+def compiled_network(model, strength):
+    _with_other_head(model, strength)
+    model.add_object_patch("diffusion_model", _compiled(model.get_model_object("diffusion_model")))
+
+
+def compiled_forward(model, strength):
+    _with_other_head(model, strength)
+    model.add_object_patch("diffusion_model.forward", _compiled(model.get_model_object("diffusion_model").forward))
+
+
+def compiled_within(model, strength):
+    _with_other_head(model, strength)
+    model.add_object_patch(
+        "diffusion_model.forward_orig", _compiled(model.get_model_object("diffusion_model").forward_orig)
+    )
+
+
+def compiled_function(model, strength):
+    scale = _compiled(lambda x: x * strength)
+    model.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "test", lambda run, *a, **k: scale(run(*a, **k)))
+
+
 def always_nan(model, strength):
     model.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "test", lambda run, *a, **k: run(*a, **k) * torch.nan)
 
@@ -335,7 +425,9 @@ _PATCHES = {
         *(image_prompt, attention_override, instance_forward, class_forward, attention_function, torch_function),
         *(hook, mid_step_forward, step_cache, weight_wrapper, partial_load, unrelated_option, always_nan, watched),
         *(reads_options, torch_attention, tensor_operator, copies_options, copies_block, injects_module, unseen_work),
-        *(counts_steps, dear_first_steps),
+        *(counts_steps, dear_first_steps, other_network, shared_weight, subclass, wraps_silu, wraps_layer_norm),
+        *(callable_network, compiled_network, compiled_forward, compiled_within, compiled_function),
+        *[deep_clone] * ("force_deepcopy" in inspect.signature(ModelPatcher.clone).parameters),
         *(late_class_forward, late_function, late_hook, late_attribute, late_weight, late_weight_function),
     )
 }
@@ -352,8 +444,7 @@ class PatchNode:
 
     def patch(self, model, kind, strength):
         patched = model.clone()
-        _PATCHES[kind](patched, strength)
-        return (patched,)
+        return (_PATCHES[kind](patched, strength) or patched,)
 
 
 @PromptServer.instance.routes.post("/test/runs")
@@ -399,8 +490,8 @@ async def _act_as_a_full_gpu(_):
 @PromptServer.instance.routes.post("/test/fast_device")
 async def _toggle_fast_device(_):
     """The processor counts as so fast that every step is bound by the host."""
-    graphs = next(module for name, module in sys.modules.items() if name.endswith(".dispatch.cuda_graphs"))
-    graphs._HOST_BOUND_FLOPS["cpu"] *= 1e9 if graphs._HOST_BOUND_FLOPS["cpu"] < 1e12 else 1e-9
+    graphs = next(module for name, module in sys.modules.items() if name.endswith(".graphs.run_graphs"))
+    graphs._HOST_BOUND_FLOPS *= 1e9 if graphs._HOST_BOUND_FLOPS < 1e12 else 1e-9
     return web.json_response({})
 
 

@@ -1,5 +1,6 @@
 """Renders a workflow beside its eager twin, and reads what Kiln did meanwhile."""
 
+import re
 import time
 from dataclasses import dataclass
 
@@ -65,6 +66,11 @@ def render_twins(server, model="sd15", *, graph=None, checked=True, **settings):
         *(after["calls"][path] - before["calls"][path] for path in ("compiled", "eager")),
         [job for job in after["jobs"] if job["id"] not in {earlier["id"] for earlier in before["jobs"]}],
     )
+
+
+def replayed(twins):
+    """How many steps were replayed whole."""
+    return int((re.search(r"(\d+) steps? replayed whole", twins.report) or [0, 0])[1])
 
 
 def wait_for(condition, timeout=SETTLE_TIMEOUT_S):

@@ -3,7 +3,7 @@
 import torch
 from server import PromptServer
 
-from .inner import blocks
+from .inner import blocks, with_server
 
 PromptServer.instance.routes.get("/tests/motion")
 
@@ -21,7 +21,7 @@ class AddMotion:
         stage = model.get_model_object("diffusion_model.blocks")
         with torch.random.fork_rng():
             torch.manual_seed(0)
-            added = getattr(blocks, kind)(stage[0].dim, gain).to(model.load_device)
+            added = {**vars(blocks), **vars(with_server)}[kind](stage[0].dim, gain).to(model.load_device)
         clone = model.clone()
         clone.add_object_patch("diffusion_model.blocks", torch.nn.ModuleList([*stage, added]))
         return (clone,)
