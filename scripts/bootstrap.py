@@ -23,6 +23,7 @@ TORCHAUDIO_FITS_FROM = (2, 11)
 NEWEST = "newest"
 TEST_TOOLS = ["pytest==9.2.0", "pytest-xdist==3.9.0", "hypothesis==6.178.0", "gguf==0.19.0"]
 OTHER_TOOLS = ["ruff==0.17.8", "mypy==2.5.0", "types-psutil", "import-linter==2.18", "playwright==1.66.1"]
+MOCK_CARD = ["ml_dtypes", "scipy"]
 COMPILERS = ["iree-base-compiler==3.14.0", "iree-base-runtime==3.14.0"]
 # ComfyUI 0.3.75 imports it without listing it.
 UNDECLARED = ["requests"]
@@ -80,7 +81,7 @@ def ensure_comfyui(python: str) -> Path:
 
 def project_packages(comfyui: Path) -> list[str]:
     """What Kiln, ComfyUI and pytest need beside torch."""
-    return [*TEST_TOOLS, *COMPILERS, *UNDECLARED, *_requirements(PACK_ROOT), *_requirements(comfyui)]
+    return [*TEST_TOOLS, *MOCK_CARD, *COMPILERS, *UNDECLARED, *_requirements(PACK_ROOT), *_requirements(comfyui)]
 
 
 def _find_interpreter(name: str) -> str:

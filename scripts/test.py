@@ -14,6 +14,7 @@ from bootstrap import NEWEST, enter_environment
 from locations import GENERATED, PACK_ROOT
 
 PACKAGE = "comfyui_kiln"
+CARD_FOLDERS = ("tests/gpu", "tests/server")
 # import-linter has no `python -m` entry, and its program is not on PATH.
 LINT_IMPORTS = "from importlinter.cli import lint_imports_command; lint_imports_command()"
 
@@ -71,7 +72,16 @@ def main() -> None:
         metavar="VERSION",
         help=f"run only the tests, on this torch (2.8, 2.8.0 or {NEWEST}), in an environment of its own under .cache",
     )
+    parser.add_argument(
+        "--card",
+        action="store_true",
+        help=f"run only tests, with every server on a mock card; if none is named: {', '.join(CARD_FOLDERS)}",
+    )
     options, for_pytest = parser.parse_known_args()
+    if options.card and options.windows:
+        parser.error("the mock card needs Linux, so --card cannot go with --windows")
+    if options.card:
+        for_pytest = ["--card", f"--override-ini=testpaths={' '.join(CARD_FOLDERS)}", *for_pytest]
     # Most of the time goes to starting servers and compilers, so two tests with a thread each beat one with two.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     for_pytest = ["--numprocesses=2", "--dist=loadgroup", "--no-loadscope-reorder", *for_pytest]
@@ -80,7 +90,7 @@ def main() -> None:
     else:
         enter_environment(torch=options.torch)
         # The types are written for the pinned torch.
-        passed = {} if options.torch else check_sources()
+        passed = {} if options.torch or options.card else check_sources()
         passed["pytest"] = run_tool("pytest", *for_pytest)
     if failed := [name for name, ok in passed.items() if not ok]:
         raise SystemExit(f"\nFailed: {', '.join(failed)}")

@@ -1,18 +1,34 @@
+import itertools
 import os
 
 import pytest
 
+from mock_card import MockCard, missing_requirement
 from support.pack import import_pack
 
 import_pack()
 # The tolerances are those of fp32, and NVIDIA's libraries would round the factors of a convolution to 10 bits.
 os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 
-_LONGEST_GROUPS = ("server", "models", "card", "gpu_check", "cli", "browser", "tensorrt")
+_LONGEST_GROUPS = ("server", "models", "mock_card", "card", "gpu_check", "cli", "browser", "tensorrt")
+# Each card that a test made, and how many of its violations have failed a test.
+_violations_seen = {}
 
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that do not fit the default run")
+    parser.addoption("--card", action="store_true", help="give every server a mock card of its own")
+
+
+def pytest_configure(config):
+    # pytest-xdist registers it too, but need not be installed.
+    config.addinivalue_line("markers", "xdist_group: runs in one process with the other tests of its group")
+    if config.getoption("--card"):
+        from harness import give_every_server_a_card
+
+        if reason := missing_requirement():
+            raise pytest.UsageError(f"--card: {reason}")
+        give_every_server_a_card(_watched_card)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -53,3 +69,30 @@ def comfyui():
     from support.comfy import import_comfyui
 
     return import_comfyui()
+
+
+def _watched_card(folder, **settings):
+    # A restarted server must not wipe out what its last card saw.
+    unused = next(path for index in itertools.count() if not (path := folder / str(index)).exists())
+    card = MockCard(unused, **settings)
+    _violations_seen[card] = 0
+    return card
+
+
+@pytest.fixture(autouse=True)
+def _no_card_violations():
+    yield
+    new = []
+    for card, seen in _violations_seen.items():
+        violations = card.violations()
+        new += violations[seen:]
+        _violations_seen[card] = len(violations)
+    assert not new, "a rule of the mock card was broken, and the server's log has the stack"
+
+
+@pytest.fixture(scope="session")
+def mock_card(tmp_path_factory):
+    """Makes a `MockCard` from its keywords. A violation on that card fails the test in which it happens."""
+    if reason := missing_requirement():
+        pytest.skip(reason)
+    return lambda **settings: _watched_card(tmp_path_factory.mktemp("card"), **settings)

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from locations import BYTECODE, PACK_ROOT, comfyui_path
 
-from .hardware import has_gpu
 from .seeded import SUBFOLDERS
 
 HOST = "127.0.0.1"
@@ -48,8 +47,6 @@ def start_comfyui(
 ) -> subprocess.Popen[bytes]:
     command = [*python, str(comfyui_path() / "main.py"), "--listen", HOST, "--port", str(port)]
     command += [*_folder_flags(folder, models), "--disable-api-nodes", "--disable-auto-launch"]
-    if not has_gpu():
-        command.append("--cpu")
     # A file and not a pipe, which would block the server once full.
     with log.open("wb") as output:
         return subprocess.Popen(

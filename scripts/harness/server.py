@@ -19,6 +19,7 @@ from safetensors.numpy import load_file
 
 from .events import Event, EventLog
 from .graphs import Graph
+from .hardware import Card, has_gpu, new_card
 from .launch import HOST, free_port, install_packs, start_comfyui
 from .results import Result
 from .seeded import MODELS_FOLDER, SeededFile
@@ -48,6 +49,7 @@ class ComfyServer:
         extra_packs: Sequence[Path] = (),
         models: Path = MODELS_FOLDER,
         python: Sequence[str] = (sys.executable,),
+        card: Card | None = None,
     ) -> None:
         self.folder = folder.resolve()
         self.port = free_port()
@@ -58,6 +60,11 @@ class ComfyServer:
         self._descendants: list[psutil.Process] = []
         install_packs(self.folder, kiln=kiln, extra_packs=extra_packs)
         variables = {name: str(value) for name, value in (env or {}).items()}
+        self.card = card or new_card(self.folder / "card")
+        if self.card:
+            python = self.card.python
+        elif not has_gpu():
+            flags = ["--cpu", *flags]
         self._process = start_comfyui(python, self.folder, self.port, self._models, flags, variables, self._log)
         try:
             self._wait_until_listening()
