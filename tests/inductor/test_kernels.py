@@ -1,64 +1,19 @@
 """Kiln's CPU kernels against torch, in every instruction set that this processor can run."""
 
-import dataclasses
-import functools
-
 import pytest
 import torch
-from torch._inductor import config
 from torch.nn import functional
 
 from comfyui_kiln.backends.attention import as_sdpa
-from comfyui_kiln.backends.cpu_features import cpu_features
-from comfyui_kiln.backends.inductor.cpp import Compiler
 from comfyui_kiln.backends.inductor.cpu import calls
-from comfyui_kiln.backends.inductor.cpu.calls import COMPUTE_TYPES, STORAGE_TYPES, Kernels
-from comfyui_kiln.backends.inductor.cpu.library import compile_kernels
+from comfyui_kiln.backends.inductor.cpu.calls import COMPUTE_TYPES, STORAGE_TYPES
 from comfyui_kiln.backends.inductor.pool import Pool
-from comfyui_kiln.backends.inductor.processor import this_processor
-from comfyui_kiln.backends.inductor.settings import inductor_settings
 from comfyui_kiln.backends.int8 import GROUPS, as_aten, quantise_rows
 from comfyui_kiln.backends.packed_linear import packed_linear
 from inductor.programs import PACKINGS, error, packed_weight, weight
 
-if not this_processor().is_x86:
-    pytest.skip("the kernels need AVX2 or AVX-512", allow_module_level=True)
-
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 6e-3, torch.float16: 8e-4}
 every_compute_type = pytest.mark.parametrize("dtype", COMPUTE_TYPES, ids=str)
-
-
-INSTRUCTIONS = {
-    "avx2": ("AVX2", False, False),
-    "avx2_vnni": ("AVX2", False, True),
-    "avx512": ("AVX512", False, False),
-    "avx512_bf16_vnni": ("AVX512", True, True),
-}
-NEEDED_FEATURES = {
-    "avx512": {"avx512_bw"},
-    "avx2_vnni": {"avx_vnni"},
-    "avx512_bf16_vnni": {"avx512_bf16", "avx512_vnni"},
-}
-
-
-@functools.cache
-def kernels_for(instructions):
-    vectors, has_bf16, has_vnni = INSTRUCTIONS[instructions]
-    processor = dataclasses.replace(this_processor(), vectors=vectors, has_bf16=has_bf16, has_vnni=has_vnni)
-    with config.patch(inductor_settings("wrapper")), Compiler() as compiler:
-        return Kernels(compile_kernels(compiler, processor).result())
-
-
-def pytest_generate_tests(metafunc):
-    """VNNI changes only the int8 kernel, so the other tests need not run with it in AVX2."""
-    names = [name for name in INSTRUCTIONS if NEEDED_FEATURES.get(name, set()) <= set(cpu_features())]
-    names = [name for name in names if name != "avx2_vnni" or "int8" in metafunc.function.__name__]
-    metafunc.parametrize("kernels", names, indirect=True)
-
-
-@pytest.fixture
-def kernels(request):
-    return kernels_for(request.param)
 
 
 def assert_matches(actual, function, *arguments):
@@ -92,8 +47,8 @@ def test_no_token_of_a_large_layer_spoils_another(kernels):
     assert not result[0].any()
     assert not result[[1, 130]].isfinite().any()
     errors = (result - exact).norm(dim=1) / exact.norm(dim=1)
-    assert errors[2:130].max() < 3e-4
-    assert errors[131:].max() < 3e-4
+    assert errors[2:130].max() < 1e-5
+    assert errors[131:].max() < 1e-5
 
 
 @every_compute_type

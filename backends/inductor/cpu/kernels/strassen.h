@@ -1,4 +1,5 @@
 // One level of Strassen's method: both sides are cut into quarters, and seven products of their sums do for eight.
+// A result is exact only to the size of those products. Where they dwarf it, it is drowned, and is redone plainly.
 #pragma once
 #include <float.h>
 
@@ -78,7 +79,7 @@ NOINLINE float row_scale(const Product& p, Index row) {
 }
 
 INLINE void read_scaled(float* to, Data from, Index count, float scale) {
-  // Its scale alone makes such a row's results 0 or not finite, and its partner is spared.
+  // Such a row's results are zeros, or are redone.
   if (scale == 0 || scale > FLT_MAX) return clear(to, count);
   if (scale == 1) return read_floats(to, from, count);
   const Vector factor = splat(1 / scale);
@@ -105,6 +106,9 @@ NOINLINE void sum_left_side(const Product& p, const Band& band, Index pair) {
   }
 }
 
+// After the four quarters of the results comes one with the largest product that each place has seen.
+constexpr int PEAKS = 5;
+
 // Adds left[pairs][depth] * right[panels][depth][PANEL] to those of the quarters in `results` that `out` names.
 template <Word WORD>
 NOINLINE void add_product(float* results, Index result_step, const int* out, const float* left, Index pairs,
@@ -117,14 +121,47 @@ NOINLINE void add_product(float* results, Index result_step, const int* out, con
     for (Index panel = 0; panel < panels; panel++, results += TILE_ROWS * PANEL) {
       for (Index i = 0; i < targets; i++)
         prefetch_run(floats_at(quarter_at(results, result_step, out[i])), rows * PANEL);
+      float* peaks = quarter_at(results, result_step, PEAKS);
+      if (SUMS == Numbers::FLOATS) prefetch_run(floats_at(peaks), rows * PANEL);
       const Left words = {left + row * depth, depth, 1, panel == 0 ? TILE_ROWS * depth : 0};
       multiply_tiles<WORD>(tile, words, rows, right + panel * depth * PANEL, depth, false);
       for (Index i = 0; i < targets; i++) {
         float* to = quarter_at(results, result_step, out[i]);
         add_runs<SUMS>(to, to, tile, out[i] < 0, rows * PANEL);
       }
+      if (SUMS == Numbers::FLOATS)
+        for (Index i = 0; i < rows * PANEL; i += LANES)
+          store(peaks + i, larger_magnitude(load(peaks + i), load(tile + i)));
     }
   }
+}
+
+// Ordinary products are up to three times the size of the results.
+constexpr float MOST_PEAK_PER_RESULT = 32;
+
+// The rows of one panel from the first that is drowned to the last, or all if a column is.
+NOINLINE Block drowned_part(const Band& band, const float* results, const float* peaks, Index first_row, Index column,
+                            Index panels) {
+  const Index rows = smaller(band.pairs, band.rows - first_row);
+  const Block whole = {0, band.row + first_row, rows, column, PANEL};
+  Index first = rows, end = 0;
+  Vector column_margins[PANEL_VECTORS] = {};
+  for (Index row = 0; row < rows; row++) {
+    const float scale = band.scales[first_row + row];
+    if (scale > FLT_MAX) return whole;
+    const Index at = (row / TILE_ROWS * panels * TILE_ROWS + row % TILE_ROWS) * PANEL;
+    Vector row_margin = splat(0);
+    UNROLL for (int i = 0; i < PANEL_VECTORS; i++) {
+      const Vector most = magnitude(load(results + at + i * LANES)) * splat(MOST_PEAK_PER_RESULT);
+      // A row of zeros is exact, unless a weight is not finite.
+      const Vector margin = (most - load(peaks + at + i * LANES)) * splat(scale > 0 ? 1.0f : 0.0f);
+      row_margin = row_margin + margin, column_margins[i] = column_margins[i] + margin;
+    }
+    if (lanes_below(row_margin, splat(0)) && sum_of_lanes(row_margin) < 0) first = smaller(first, row), end = row + 1;
+  }
+  for (Vector margin : column_margins)
+    if (lanes_below(margin, splat(0)) | lanes_below(splat(FLT_MAX), margin)) return whole;
+  return {0, whole.row + first, larger(end - first, 0), column, PANEL};
 }
 
 NOINLINE void write_quarter(const Product& p, const Band& band, float* results, Index first_row, Index column,
@@ -148,7 +185,7 @@ NOINLINE void multiply_band(const Product& p, const Band& band, Index column, In
   const Index half = p.depth / 2, step = depth_block(p);
   const Index result_step = round_up(band.pairs, TILE_ROWS) * panels * PANEL;
   const auto add = p.quantisation ? add_product<Word::INTEGERS> : add_product<Word::ONE_FLOAT>;
-  clear(results, 4 * result_step);
+  clear(results, PEAKS * result_step);
   for (Index start = 0; start < half; start += step) {
     const Index count = smaller(step, half - start);
     for (Index i = 0; i < 4; i++)
@@ -163,8 +200,19 @@ NOINLINE void multiply_band(const Product& p, const Band& band, Index column, In
       left += band.pairs * count;
     }
   }
-  for (Index i = 0; i < 4; i++)
-    write_quarter(p, band, results + i * result_step, i / 2 * band.pairs, i % 2 * p.columns / 2 + column, panels);
+  const float* peaks = quarter_at(results, result_step, PEAKS);
+  for (Index i = 0; i < 4; i++) {
+    float* quarter = results + i * result_step;
+    const Index first_row = i / 2 * band.pairs, first_column = i % 2 * p.columns / 2 + column;
+    Block drowned[QUARTER_PANELS] = {};
+    for (Index panel = 0; panel < panels && !p.quantisation; panel++) {
+      const Index at = panel * TILE_ROWS * PANEL;
+      drowned[panel] = drowned_part(band, quarter + at, peaks + at, first_row, first_column + panel * PANEL, panels);
+    }
+    write_quarter(p, band, quarter, first_row, first_column, panels);
+    for (const Block& block : drowned)
+      if (block.rows) multiply_block(p, block, packed);
+  }
 }
 
 // As `multiply_blocks`, for a batch of one that `suits_strassen`.
@@ -173,7 +221,7 @@ NOINLINE Index multiply_by_strassen(const Product& p, float* workspace, Index th
   const Index blocks = smaller(panels, round_up(divide_up(panels, QUARTER_PANELS), threads));
   const Index left_size = round_up(QUARTER_PRODUCTS * most_pairs * p.depth / 2, CACHE_LINE_WORDS);
   const Index shared = left_size + round_up(2 * most_pairs, CACHE_LINE_WORDS);
-  const Index per_thread = 5 * PACKED_QUARTER + 4 * round_up(most_pairs, TILE_ROWS) * QUARTER_PANELS * PANEL;
+  const Index per_thread = 5 * PACKED_QUARTER + PEAKS * round_up(most_pairs, TILE_ROWS) * QUARTER_PANELS * PANEL;
   if (workspace) {
 #pragma omp parallel num_threads(int(threads))
     for (Index row = 0; row < p.rows; row += 2 * most_pairs) {

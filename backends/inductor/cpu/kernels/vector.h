@@ -167,6 +167,17 @@ INLINE Halves to_bfloat16(Vector value) {
 
 INLINE Vector magnitude(Vector value) { return from_bits(BITS (and)(bits_of(value), OP(set1_epi32)(0x7fffffff))); }
 
+// Has a bit for each lane in which `a` is below `b`, or either is NaN.
+INLINE uint32_t lanes_below(Vector a, Vector b) {
+#ifdef KILN_AVX512
+  return _mm512_cmp_ps_mask(a.lanes, b.lanes, _CMP_NGE_UQ);
+#else
+  return uint32_t(_mm256_movemask_ps(_mm256_cmp_ps(a.lanes, b.lanes, _CMP_NGE_UQ)));
+#endif
+}
+
+INLINE Index count_lanes(uint32_t lanes) { return _mm_popcnt_u32(lanes); }
+
 // Compares bits, in which NaN is the largest.
 INLINE Vector larger_magnitude(Vector a, Vector b) {
   return from_bits(OP(max_epi32)(bits_of(magnitude(a)), bits_of(magnitude(b))));

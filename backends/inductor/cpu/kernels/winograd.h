@@ -1,6 +1,9 @@
 // A 3x3 convolution of stride 1 by Winograd's F(4x4, 3x3): 36 products for a patch of 4x4 outputs in place of 144.
-// Always in float32, since the transforms magnify rounding errors.
+// Always in float32, since the transforms magnify rounding errors. An output is exact only to the size of its patch's
+// transform. Where that dwarfs it, as beside a huge pixel, it is drowned, and the patch is redone plainly.
 #pragma once
+#include <float.h>
+
 #include "convolution.h"
 
 constexpr Index POINTS = 36, CHANNEL_BLOCK = 64, CHUNK_PATCHES = 132;
@@ -104,17 +107,55 @@ NOINLINE void transform_filters(float* to, Index plane, const float* packed, Ind
   }
 }
 
-// Reads sums[point][patch][PANEL] for one vector of channels.
-NOINLINE void write_strip(const float* sums, Index plane, const Convolution& p, const Strip& strip, Index channel) {
+// The most that each point along one axis is multiplied by on its way to an output.
+constexpr float POINT_WEIGHTS[6] = {1, 1, 1, 8, 8, 1};
+
+// No output of the patch is larger than this, bias aside, and none is wrong by much more than 2^-24 of it.
+INLINE Vector output_bound(const float* sums, Index plane) {
+  Vector bound = splat(0);
+  UNROLL for (int row = 0; row < 6; row++) {
+    Vector sum = splat(0);
+    UNROLL for (int i = 0; i < 6; i++)
+      sum = multiply_add(POINT_WEIGHTS[i], magnitude(load(sums + (6 * row + i) * plane)), sum);
+    bound = multiply_add(POINT_WEIGHTS[row], sum, bound);
+  }
+  return bound;
+}
+
+// The bound is about 120 times an ordinary output. Any one output may be near zero by chance, so it takes most channels
+// of a pixel, or four pixels of a channel, to be smaller than these shares of it.
+constexpr float LEAST_OF_A_PIXEL = 1.0f / 1024, LEAST_OF_A_CHANNEL = 1.0f / 8192;
+
+// Reads pixels[rows][STRIP_WIDTH][LANES].
+INLINE bool is_drowned(const float* pixels, Index rows, Index columns, Index channels, Vector bound) {
+  const Vector least_of_a_pixel = bound * splat(LEAST_OF_A_PIXEL);
+  const Vector least_of_a_channel = bound * splat(LEAST_OF_A_CHANNEL);
+  uint32_t drowned = lanes_below(splat(FLT_MAX), bound), once = 0, twice = 0, thrice = 0;
+  for (Index row = 0; row < rows; row++) {
+    for (Index column = 0; column < columns; column++) {
+      const Vector size = magnitude(load(pixels + (row * STRIP_WIDTH + column) * LANES));
+      const uint32_t tiny = lanes_below(size, least_of_a_channel);
+      drowned |= (thrice & tiny) | uint32_t(4 * count_lanes(lanes_below(size, least_of_a_pixel)) >= 3 * channels);
+      thrice |= twice & tiny, twice |= once & tiny, once |= tiny;
+    }
+  }
+  return drowned;
+}
+
+// Reads sums[point][patch][PANEL] for one vector of channels, and marks the patches that are drowned.
+NOINLINE void write_strip(const float* sums, Index plane, const Convolution& p, const Strip& strip, Index channel,
+                          bool* drowned) {
   alignas(64) float rows[LANES][STRIP_WIDTH], pixels[4][STRIP_WIDTH][LANES], half_done[4][6][LANES], bias[LANES];
   const Index channels = smaller(LANES, p.outputs - channel), area = p.out_height * p.out_width;
-  const Index count = smaller(4 * strip.patches, p.out_width - strip.x);
+  const Index count = smaller(4 * strip.patches, p.out_width - strip.x), height = smaller(4, p.out_height - strip.y);
   read_optional(bias, p.bias, channel, channels);
   for (Index patch = 0; patch < strip.patches; patch++, sums += PANEL) {
     for (Index i = 0; i < 6; i++) transform_output(half_done[0][i], 6 * LANES, sums + i * plane, 6 * plane, splat(0));
     for (Index i = 0; i < 4; i++) transform_output(pixels[i][4 * patch], LANES, half_done[i][0], LANES, load(bias));
+    const Index width = smaller(4, count - 4 * patch);
+    drowned[patch] |= is_drowned(pixels[0][4 * patch], height, width, channels, output_bound(sums, plane));
   }
-  for (Index row = 0; row < smaller(4, p.out_height - strip.y); row++) {
+  for (Index row = 0; row < height; row++) {
     for (Index i = 0; i < count; i += LANES) transpose(rows[0] + i, STRIP_WIDTH, pixels[row][i], LANES);
     const Data to = p.out + (strip.item * p.outputs + channel) * area + (strip.y + row) * p.out_width + strip.x;
     for (Index i = 0; i < channels; i++) write_floats(to + i * area, rows[i], count);
@@ -147,6 +188,42 @@ NOINLINE void transform_chunk(float* to, const Convolution& p, const Chunks& chu
   }
 }
 
+// Writes to[tap][pixel]: what each weight of one channel's filter is multiplied by in the strip's first patch.
+INLINE void read_windows(float* to, const Convolution& p, const Strip& strip, Index channel) {
+  float pixels[6][2 * LANES] = {};
+  const Index x = strip.x - p.padding_x, first = larger(x, 0), count = smaller(x + 6, p.width) - first;
+  const Data from = p.input + (strip.item * p.inputs + channel) * p.height * p.width + first;
+  for (Index row = 0, y = strip.y - p.padding_y; row < 6; row++, y++)
+    if (y >= 0 && y < p.height) read_floats(pixels[row] + first - x, from + y * p.width, count);
+  for (Index tap = 0; tap < 9; tap++)
+    for (Index row = 0; row < 4; row++, to += 4) memcpy(to, pixels[tap / 3 + row] + tap % 3, 4 * sizeof(float));
+}
+
+// One panel of output channels for these single patches, as the plain sum of products.
+NOINLINE void redo_patches(const Convolution& p, const Strip* patches, Index count, Index output, float* sums,
+                           float* packed) {
+  alignas(64) float windows[CHANNEL_BLOCK * 9 * 16], bias[PANEL], run[LANES] = {};
+  const Index outputs = smaller(PANEL, p.outputs - output), area = p.out_height * p.out_width;
+  for (Index channel = 0; channel < p.inputs; channel += CHANNEL_BLOCK) {
+    const Index channels = smaller(CHANNEL_BLOCK, p.inputs - channel);
+    pack_transposed(packed, p.weight + (output * p.inputs + channel) * 9, p.inputs * 9, outputs, channels * 9, false);
+    for (Index patch = 0; patch < count; patch++) {
+      for (Index i = 0; i < channels; i++) read_windows(windows + i * 9 * 16, p, patches[patch], channel + i);
+      multiply(sums + patch * 16 * PANEL, {windows, 1, 16, 0}, 16, packed, channels * 9, channel > 0, false);
+    }
+  }
+  read_optional(bias, p.bias, output, outputs);
+  for (const Strip* patch = patches; patch < patches + count; patch++, sums += 16 * PANEL) {
+    const Data to = p.out + (patch->item * p.outputs + output) * area + patch->y * p.out_width + patch->x;
+    for (Index i = 0; i < outputs; i++) {
+      for (Index row = 0; row < smaller(4, p.out_height - patch->y); row++) {
+        for (Index column = 0; column < 4; column++) run[column] = sums[(4 * row + column) * PANEL + i] + bias[i];
+        write_floats(to + i * area + row * p.out_width, run, smaller(4, p.out_width - patch->x));
+      }
+    }
+  }
+}
+
 // One panel of output channels for one chunk.
 NOINLINE void convolve_chunk(const float* inputs, const Convolution& p, const Chunks& chunks, Index first, Index output,
                              float* workspace) {
@@ -166,13 +243,20 @@ NOINLINE void convolve_chunk(const float* inputs, const Convolution& p, const Ch
                channel > 0, false);
     }
   }
+  bool drowned[CHUNK_PATCHES] = {};
   for (Index lane = 0; lane < outputs; lane += LANES) {
     for (Index patch = first; patch < end;) {
       const Strip strip = strip_at(p, patch, end);
-      write_strip(sums + (patch - first) * PANEL + lane, chunks.sum_plane, p, strip, output + lane);
+      write_strip(sums + (patch - first) * PANEL + lane, chunks.sum_plane, p, strip, output + lane,
+                  drowned + patch - first);
       patch += strip.patches;
     }
   }
+  Strip to_redo[CHUNK_PATCHES];
+  Index count = 0;
+  for (Index patch = first; patch < end; patch++)
+    if (drowned[patch - first]) to_redo[count++] = strip_at(p, patch, patch + 1);
+  if (count) redo_patches(p, to_redo, count, output, sums, packed);
 }
 
 // The padding must be 0 or 1.
