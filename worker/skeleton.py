@@ -46,7 +46,7 @@ class _OpaqueLinear(torch.nn.Module):
 
     def __init__(self, number: int, description: dict[str, Any]) -> None:
         super().__init__()
-        self._number = number
+        self._number, self.is_exact = number, description.get("is_exact", False)
         self.in_features, self.out_features = description["opaque"]
         self.weight, self.bias = (object() if name in description["has"] else None for name in ("weight", "bias"))
 

@@ -53,13 +53,14 @@ def require_real(weight: object) -> None:
 
 
 def through_the_layer(linear_input_act: Callable[..., Any]) -> Callable[..., Any]:
-    """In place of ComfyUI's function that folds an activation into an int8 layer. The compiler does the folding."""
+    """In place of ComfyUI's function that folds an activation into a layer's product. The compiler does the folding."""
 
     def stand_in(linear: Any, *args: Any, **kwargs: Any) -> Any:
         weight = linear.weight
-        if not isinstance(weight, _Answers) or getattr(weight, "_layout_cls", None) != _INT8_LAYOUT:
+        is_int8 = isinstance(weight, _Answers) and getattr(weight, "_layout_cls", None) == _INT8_LAYOUT
+        if not (is_int8 or vars(linear).get("is_exact")):
             return linear_input_act(linear, *args, **kwargs)
-        is_folded = not (linear._full_precision_mm or getattr(weight._params, "transposed", False))  # type: ignore[attr-defined]
+        is_folded = is_int8 and not (linear._full_precision_mm or getattr(weight._params, "transposed", False))
 
         def multiply(input: torch.Tensor) -> Any:
             # ComfyUI's folded form never calls the layer, and so leaves out a bypass LoRA on it.

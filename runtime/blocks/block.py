@@ -14,7 +14,7 @@ from ...contract import Uncompilable, digest
 from ...contract.code import is_stock
 from ...contract.messages import WEIGHT, Casts
 from ...contract.objects import inner_code
-from ...contract.packing import Packing
+from ...contract.packing import UNPACKED, Packing
 from ...contract.packs import blame, is_pack_module, pack_of
 from ...contract.values import OPAQUE, PLAIN_TENSORS, Spec, encode_or_opaque, reference
 from .. import host
@@ -114,6 +114,7 @@ class Block:
         self.obstacle: str | None = None
         """Why it cannot be compiled as a whole."""
         self._packed = _packed_layers(module, dtype, device, packs) if packs else {}
+        self._widens_one_by_one = packs is not None and packs(Packing(UNPACKED))
         try:
             self.skeleton = self._describe(module, "")
         except Uncompilable as reason:
@@ -165,6 +166,9 @@ class Block:
             self.weights.add_packed(packed)
             return {**packed.description(), "attributes": _visible_from_outside(module, has_stand_in=True)}
         kind = layer_kind(module)
+        if self._widens_one_by_one and kind == "Linear" and module is not self._root and host.is_paged_in_fp8(module):
+            # As inputs of the artifact, all of the block's weights would exist in 16 bits at once.
+            return self._call_from_artifact(module, is_exact=not may_multiply_its_own_way(module, kind))
         try:
             name = reference(cls)
         except Uncompilable:
@@ -235,8 +239,13 @@ class Block:
         """Only a linear layer within a block can be called from its artifact. Any other raises `reason`."""
         if layer_kind(layer) != "Linear" or layer is self._root:
             raise reason
+        return self._call_from_artifact(layer, is_exact=False)
+
+    def _call_from_artifact(self, layer: nn.Module, *, is_exact: bool) -> dict[str, Any]:
         self.weights.opaque_layers.append(layer)
+        self.weights.has_inexact_layers |= not is_exact
         return {
+            "is_exact": is_exact,
             "opaque": [layer.in_features, layer.out_features],
             "has": weight_names(layer),
             "attributes": _visible_from_outside(layer, has_stand_in=True),

@@ -42,6 +42,10 @@ class Fetcher:
 
     def refill(self, layers: Layers, device: torch.device) -> None:
         """Give prefetched layers, whose buffers have been patched, new ones for the rest of their block."""
+        # Each holds a stream and its buffer, and torch has only 32 streams to share with ComfyUI.
+        for over in [each for each in self._refills if each.is_over]:
+            self._refills.remove(over)
+            over.release()
         host.forget_streamed(layers)
         self._refills.append(fetch := host.Fetch(layers, device))
         fetch.claim()

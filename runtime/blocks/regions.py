@@ -55,7 +55,7 @@ def is_torch_compiled(module: nn.Module) -> bool:
     """By another node. Dynamo would trace into Kiln's dispatch, and compile again for every step."""
     if "_orig_mod" in module._modules or module._compiled_call_impl is not None:
         return True
-    methods = [module.forward, *(value for value in vars(module).values() if inspect.isfunction(value))]
+    methods: list[Any] = [module.forward, *(value for value in vars(module).values() if inspect.isfunction(value))]
     return any(hasattr(unswapped(method), "_torchdynamo_orig_callable") for method in methods)
 
 

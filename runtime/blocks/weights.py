@@ -38,9 +38,13 @@ class Weights:
         self._inserted = 0
         self.opaque_layers: list[nn.Module] = []
         """Those that keep their weights to themselves, and that the artifact calls."""
+        self.has_inexact_layers = False
+        """Whether any of those may multiply in a lower precision."""
         self.layers_cast = False
         """Whether the last layout has ComfyUI's layers casting and patching their weights outside the artifact."""
         self._casts: Mapping[nn.Module, list[str] | None] = {}
+        self._borrowed: dict[nn.Module, dict[str, int]] = {}
+        """The layers whose weights come through ComfyUI's cast in the last layout."""
         self._layout: tuple[Layout, ...] = ()
         self._guards: Any = None
         self._patched = self._is_direct = self._is_cast_outside = False
@@ -75,7 +79,7 @@ class Weights:
 
     @property
     def has_rounding_layers(self) -> bool:
-        return bool(self.opaque_layers) or any(
+        return self.has_inexact_layers or any(
             each.packing and each.packing.rounds_input for each in self.packed.values()
         )
 
@@ -124,7 +128,7 @@ class Weights:
     def page_in(self) -> None:
         """Dynamic VRAM hands out a LoRA's exact result once, and from then on its copy rounded to the stored type."""
         with self.looking():
-            for layer in filter(host.is_paged, self._borrowed()):
+            for layer in filter(host.is_paged, self._borrowed):
                 _, give_back = host.borrow_weights(layer, *self._dtypes(layer), self.device, is_on_own_stream=False)
                 if give_back is not None:
                     give_back()
@@ -145,7 +149,7 @@ class Weights:
     ) -> list[torch.Tensor]:
         tensors, device = self._stored(), self.device
         with stream.in_comfyuis_place() if stream else nullcontext():
-            for layer, places in self._borrowed().items():
+            for layer, places in self._borrowed.items():
                 dtypes = self._dtypes(layer)
                 borrowed, give_back = host.borrow_weights(layer, *dtypes, device, is_on_own_stream=bool(stream))
                 if give_back is not None:
@@ -166,11 +170,6 @@ class Weights:
             host.is_paged(each.layer) or each.layer.weight.device == device for each in self.packed.values()
         )
         return [_plain_on(device, tensor) for tensor in tensors]
-
-    def _borrowed(self) -> dict[nn.Module, dict[str, int]]:
-        """The layers whose weights come through ComfyUI's cast in the last layout."""
-        layers = self._layers.items() if self.layers_cast else ()
-        return {layer: places for layer, places in layers if self._casts.get(layer, ()) is not None}
 
     def _dtypes(self, layer: Any) -> tuple[torch.dtype, torch.dtype]:
         """Of its weight and its bias."""
@@ -203,8 +202,17 @@ class Weights:
             or any(tensor.device != self.device for tensor in stored)
             or self._is_cast_outside
         )
+        layers = self._layers.items() if self.layers_cast else ()
+        self._borrowed = {layer: places for layer, places in layers if self._casts.get(layer, ()) is not None}
+        if any(map(host.is_paged, self._layers)) and not (patched or self._is_cast_outside):
+            # Dynamic VRAM keeps small layers on the card in the file's dtype, and the artifact can cast those.
+            self._borrowed = {
+                layer: places
+                for layer, places in self._borrowed.items()
+                if host.is_paged(layer) or any(stored[at].device != self.device for at in places.values())
+            }
         layout: list[Layout] = list(map(layout_of, stored))
-        for layer, places in self._borrowed().items():
+        for layer, places in self._borrowed.items():
             for name, position in places.items():
                 layout[position] = stored[position].shape, self._dtypes(layer)[name == "bias"]
         inserted = {at: layer.layouts() for at, layer in self.packed.items()}
@@ -221,7 +229,7 @@ class Weights:
         self._sort_by_whereabouts(stored)
 
     def _sort_by_whereabouts(self, stored: list[torch.Tensor]) -> None:
-        borrowed, device = self._borrowed(), self.device
+        borrowed, device = self._borrowed, self.device
         away = [
             layer for layer, places in borrowed.items() if any(stored[at].device != device for at in places.values())
         ]

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 import comfy.ops
 import torch
 
+from ...backends.packed_linear import FP8_FORMATS
+from ...contract.values import PLAIN_TENSORS
 from .paging import is_patched_in_buffer
 
 LOADER_ATTRIBUTES = frozenset(
@@ -39,6 +41,14 @@ def plain_layer_class(name: str) -> type:
 def is_paged(layer: torch.nn.Module) -> bool:
     """Whether dynamic VRAM brings this layer's weights in for each call."""
     return "_v" in vars(layer)
+
+
+def is_paged_in_fp8(layer: torch.nn.Module) -> bool:
+    """Whether its pages hold plain fp8, of which it makes a wider copy for each call."""
+    weight = getattr(layer, "weight", None)
+    if not is_paged(layer) or type(weight) not in PLAIN_TENSORS or not isinstance(weight, torch.Tensor):
+        return False
+    return (getattr(layer, "weight_comfy_model_dtype", None) or weight.dtype) in FP8_FORMATS
 
 
 @contextlib.contextmanager

@@ -106,9 +106,10 @@ def can_fetch(device: torch.device) -> bool:
 
 
 class Fetch:
-    """Paged layers that ComfyUI's prefetch brings in for Kiln. The compute stream waits for them, the host does not.
+    """Paged layers that ComfyUI's prefetch brings in for Kiln. The host never waits for them.
 
     Until `claim`, the streamed ones look to other code as if they were not prefetched, so nothing patches them twice.
+    Nor does the compute stream wait for them until then, or a check of the block before would wait too.
     """
 
     def __init__(self, layers: Sequence[nn.Module], device: torch.device) -> None:
@@ -116,7 +117,7 @@ class Fetch:
         queue = [None, nn.ModuleList(layers), None]
         tables = list(map(vars, layers))
         try:
-            with self._stream.in_comfyuis_place():
+            with self._stream.in_comfyuis_place(), self._stream.unawaited():
                 sys.modules["comfy.model_prefetch"].prefetch_queue_pop(queue, device, queue[1])
         except BaseException:
             self._records = [(own, own["_prefetch"]) for own in tables if "_prefetch" in own]
@@ -126,8 +127,18 @@ class Fetch:
         self.streamed = [own for own, record in self._records if record["signature"] is None]
         for own in self.streamed:
             del own["_prefetch"]
+        # Other code may use a layer that is arriving on its pages at any time.
+        if any(record["signature"] is not None and not record["resident"] for _, record in self._records):
+            self._stream.await_copies()
+
+    @property
+    def is_over(self) -> bool:
+        """Whether ComfyUI has cleaned up after the block, since it was claimed."""
+        return not any(own.get("_prefetch") is record for own, record in self._records)
 
     def claim(self) -> None:
+        if self.streamed:
+            self._stream.await_copies()
         for own, record in self._records:
             own["_prefetch"] = record
 

@@ -40,6 +40,16 @@ class CopyStream:
         ):
             yield
 
+    @contextlib.contextmanager
+    def unawaited(self) -> Iterator[None]:
+        """Within it, ComfyUI's code does not have the compute stream wait for the copies. Call `await_copies` later."""
+        with _substitution, _replacing("sync_stream", lambda *_: None):
+            yield
+
+    def await_copies(self) -> None:
+        """The kernels that are queued from now on wait for them. The host does not."""
+        management.sync_stream(self._device, self._stream)
+
     def release(self) -> None:
         """Its next copy waits for the kernels that are queued now."""
         if self._stream is not None:

@@ -54,7 +54,7 @@ def test_whole_steps_replay_as_cuda_graphs_that_follow_the_weights(tmp_path, fla
 
     def render(**settings):
         twins = render_twins(server, model, steps=8, **settings)
-        assert re.search(r"replayed whole, \d+ CUDA graph launch", twins.report), twins.report
+        assert re.search(r"replayed whole; \d+ CUDA graph launch", twins.report), twins.report
         return assert_close_and_compiled(twins, model)
 
     with ComfyServer(tmp_path, flags=flags) as server:
@@ -69,8 +69,11 @@ def test_whole_steps_replay_as_cuda_graphs_that_follow_the_weights(tmp_path, fla
 def test_blocks_replay_as_cuda_graphs_where_other_code_acts_between_them(tmp_path):
     free_u = "FreeU_V2", {"b1": 1.3, "b2": 1.4, "s1": 0.9, "s2": 0.2}
     with ComfyServer(tmp_path) as server:
-        twins = render_twins(server, "sd15-two-levels", steps=6, after=[free_u])
-    assert re.search(r"\(\d+ CUDA graph launches", assert_close_and_compiled(twins, "sd15").report), twins.report
+        twins = render_twins(server, "sd15-two-levels", steps=8, after=[free_u])
+    assert re.search(
+        r"\d+ CUDA graph launches; no step is replayed whole, since other code",
+        assert_close_and_compiled(twins, "sd15").report,
+    ), twins.report
 
 
 def test_one_setting_turns_graphs_off(tmp_path):

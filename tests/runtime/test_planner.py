@@ -51,7 +51,7 @@ def fake_backend(name):
 def _kind(task):
     if task.get("recipe") == "draft":
         return "draft"
-    return "rehearsal" if "rehearsed_shapes" in task else "timing" if "handle" in task else "build"
+    return "rehearsal" if "tape" in task else "timing" if "handle" in task else "build"
 
 
 class Bench:
@@ -259,38 +259,31 @@ def test_a_loaded_artifact_is_let_go(bench, why):
     assert artifact() is None
 
 
-@pytest.fixture
-def with_graphs(bench, monkeypatch):
-    monkeypatch.setattr(host, "obstacle_to_cuda_graphs", lambda: "")
-    return bench
+def rehearse(bench, ops=("sin.default",), size=4):
+    """Gives how a rehearsal of these ops around the artifact has ended, and whether it took a job."""
+    plan = bench.plan(**WAIT)
+    tape = {"givens": [(0, [size], [1], "float32")], "entries": [(op, [], {}, 1) for op in ops], "outputs": [1]}
+    rehearsal = Rehearsal(tape, [plan.artifact.entry], 0)
+    if is_new := isinstance(request := plan.candidate.rehearsal(rehearsal), BuildRequest):
+        bench.queue.submit(request)
+        bench.work()
+    return plan.candidate.rehearsal(rehearsal), is_new
 
 
-def test_an_artifact_is_recorded_only_after_its_rehearsal_under_this_allocator(with_graphs, monkeypatch):
-    bench = with_graphs
-    bench.plan()
-    bench.work(until=lambda: bench.tasks)
-    assert not bench.plan().is_recordable
-    bench.work()
-    assert bench.plan().is_recordable
-    assert [kind for _, kind in bench.tasks] == ["build", "rehearsal"]
+def test_a_rehearsal_holds_for_the_same_ops_at_any_size_under_one_allocator(bench, monkeypatch):
+    bench.plan(**WAIT)
+    assert [kind for _, kind in bench.tasks] == ["build"], "none is asked for before a graph would pay"
+    assert [rehearse(bench), rehearse(bench, size=8)] == [(None, True), (None, False)]
+    assert rehearse(bench, ops=["sin.default", "cos.default"]) == (None, True)
     monkeypatch.setattr(host, "worker_setup", lambda _: {"arguments": {}, "allocator": "another"})
-    assert not bench.plan().is_recordable
-    assert bench.plan(**WAIT).is_recordable
+    assert rehearse(bench) == (None, True)
 
 
-def test_a_rehearsal_that_aborts_costs_only_the_graph_and_is_not_repeated(with_graphs):
-    bench, bench.rehearsal_fails_with = with_graphs, "crash"
-    for plan in (bench.plan(**WAIT), bench.plan(**WAIT)):
-        assert isinstance(plan, Compiled) and not plan.is_recordable
-    assert [kind for _, kind in bench.tasks] == ["build", "rehearsal"]
-    assert "It still runs compiled" in bench.jobs.all()[-1].failure.explain()
-
-
-def test_nothing_is_rehearsed_with_graphs_turned_off(with_graphs):
-    with_graphs.settings.graphs = False
-    assert not with_graphs.plan(**WAIT).is_recordable
-    with_graphs.work()
-    assert [kind for _, kind in with_graphs.tasks] == ["build"]
+def test_a_rehearsal_that_aborts_costs_only_the_graph_and_is_not_repeated(bench):
+    bench.rehearsal_fails_with = "crash"
+    (failure, _), again = rehearse(bench), rehearse(bench)
+    assert again == (failure, False) and "It still runs compiled" in failure.explain()
+    assert isinstance(bench.plan(**WAIT), Compiled)
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ def assert_followed(twins, plain):
 def test_another_network_behind_the_same_node_runs_on_its_own_weights(server, plain, copy):
     if copy == "deep_clone" and "deep_clone" not in str(server.get("/object_info/TestPatch")):
         pytest.skip("This ComfyUI cannot clone a model deeply.")
-    # A second branch would not do: ComfyUI leaves the first's LoRA in a network that an object patch has put in place.
+    # A second branch would not do, as it might copy the network while the first's LoRA is in it.
     expected = server.render(workflow("wan", before=[lora("wan", 3.0)], **SMALL)).latent
     assert relative_error(expected, plain.eager_latent) > 10 * TOLERANCE
     assert replayed(render_twins(server, "wan", seed=5, **SMALL)) > 0

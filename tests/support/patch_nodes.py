@@ -3,6 +3,7 @@
 import copy
 import gc
 import inspect
+import os
 import pickle
 import sys
 import time
@@ -328,7 +329,11 @@ def deep_clone(model, strength):
 
 
 def other_network(model, strength):
-    model.add_object_patch("diffusion_model", copy.deepcopy(model.get_model_object("diffusion_model")))
+    network = copy.deepcopy(model.get_model_object("diffusion_model"))
+    for module in network.modules():
+        # With this note from the last load, ComfyUI would merge no LoRA into the copy.
+        vars(module).pop("comfy_patched_weights", None)
+    model.add_object_patch("diffusion_model", network)
 
 
 def shared_weight(model, strength):
@@ -411,6 +416,11 @@ def compiled_function(model, strength):
     model.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "test", lambda run, *a, **k: scale(run(*a, **k)))
 
 
+def aborts_recordings(model, strength):
+    """As the driver does when dynamic VRAM waits for the device within one."""
+    torch.cuda.CUDAGraph.capture_end = lambda _: os.abort()
+
+
 def always_nan(model, strength):
     model.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "test", lambda run, *a, **k: run(*a, **k) * torch.nan)
 
@@ -426,7 +436,7 @@ _PATCHES = {
         *(hook, mid_step_forward, step_cache, weight_wrapper, partial_load, unrelated_option, always_nan, watched),
         *(reads_options, torch_attention, tensor_operator, copies_options, copies_block, injects_module, unseen_work),
         *(counts_steps, dear_first_steps, other_network, shared_weight, subclass, wraps_silu, wraps_layer_norm),
-        *(callable_network, compiled_network, compiled_forward, compiled_within, compiled_function),
+        *(callable_network, compiled_network, compiled_forward, compiled_within, compiled_function, aborts_recordings),
         *[deep_clone] * ("force_deepcopy" in inspect.signature(ModelPatcher.clone).parameters),
         *(late_class_forward, late_function, late_hook, late_attribute, late_weight, late_weight_function),
     )
