@@ -1,18 +1,55 @@
-"""A node pack for the benchmark's servers: the OpenVINO peer and the machine's matmul peak."""
+"""A node pack for the benchmark's servers: the times of whole prompts, the OpenVINO peer and the matmul peak."""
 
+import functools
 import math
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+import execution
+import nodes
 import torch
 from aiohttp import web
 from comfy.model_management import get_torch_device
+from comfy_execution.utils import get_executing_context
 from server import PromptServer
 from torch._decomp import get_decompositions
 
 _OPENVINO_TYPES = {torch.float32: "f32", torch.bfloat16: "bf16"}
 _PEAK_SIZES = {"cpu": 2048, "cuda": 8192}
+# By prompt id, then "prompt" or "run".
+_seconds: defaultdict[str, dict[str, float]] = defaultdict(dict)
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _time_method(owner: type, name: str, label: str, prompt_id: Callable[..., str]) -> None:
+    """`prompt_id` is given the method's positional arguments."""
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def timed(*arguments: Any, **keywords: Any) -> Any:
+        started = _now()
+        result = method(*arguments, **keywords)
+        _seconds[prompt_id(*arguments)][label] = _now() - started
+        return result
+
+    setattr(owner, name, timed)
+
+
+_time_method(execution.PromptExecutor, "execute", "prompt", lambda executor, prompt, prompt_id, *_: prompt_id)
+for _node in (nodes.KSampler, nodes.VAEDecode):
+    _time_method(_node, _node.FUNCTION, "run", lambda *_: get_executing_context().prompt_id)
+
+
+@PromptServer.instance.routes.get("/benchmark/seconds/{prompt_id}")
+async def _get_seconds(request: web.Request) -> web.Response:
+    return web.json_response(_seconds[request.match_info["prompt_id"]])
 
 
 class _WholeModel(torch.nn.Module):

@@ -1,4 +1,4 @@
-"""What is measured, and who takes part. Every server of a case gets ComfyUI's fastest settings for its precision."""
+"""What is measured, and who takes part. It needs only the standard library, since it is read before the set-up."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,7 +24,7 @@ def _kiln(name: str, backend: str, gpu_only: bool = False, **options: str) -> Co
     return Contender(name, {"backend": backend, "mode": "wait"}, options or None, gpu_only=gpu_only)
 
 
-EAGER, KILN, FLOATS = "eager", "inductor", "floats"
+EAGER, INDUCTOR, DEFAULTS, CORE, FLOATS = "eager", "inductor", "defaults", "core", "floats"
 DISPATCH = "dispatch"
 """A case of its own kind: Kiln's time in a region call."""
 DispatchTimes = dict[str, dict[str, float]]
@@ -33,8 +33,9 @@ CONTENDERS = {
     contender.name: contender
     for contender in (
         Contender(EAGER),
-        _kiln(KILN, "inductor"),
-        Contender("core", node=("TorchCompileModel", {"backend": "inductor"})),
+        _kiln(INDUCTOR, "inductor"),
+        Contender(DEFAULTS, {"backend": "auto", "mode": "background"}),
+        Contender(CORE, node=("TorchCompileModel", {"backend": "inductor"})),
         Contender("openvino", node=("BenchmarkOpenVINO", {}), cpu_only=True),
         _kiln("iree", "iree"),
         _kiln("tensorrt", "tensorrt", gpu_only=True),
@@ -47,7 +48,7 @@ CONTENDERS = {
     )
 }
 _PACKINGS = ("scaledfp8", "int8", "convrot", "q4k")
-_PEERS = ("core", "openvino", "iree", "tensorrt", "high")
+_PEERS = (DEFAULTS, CORE, "openvino", "iree", "tensorrt", "high")
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,14 @@ class Case:
     model: str
     test_model: str
     """The small model of the same family, for trying the benchmark itself."""
-    precision: str
+    precision: str | None
+    """Its servers get ComfyUI's fastest flags for this precision. With None they get no flags."""
     visitors: tuple[str, ...] = _PEERS
-    """Who takes part beside eager and Kiln's Inductor."""
+    """Who takes part beside eager and `kiln`."""
+    kiln: str = INDUCTOR
+    size: int = 0
+    steps: int = 0
+    """A size and a number of steps of its own, in place of the command's."""
     times_starts: bool = False
     """Whether to time the first picture after a restart and at a new size too."""
     is_vae: bool = False
@@ -65,9 +71,11 @@ class Case:
     """The loader's widget. Any other is for a GPU."""
     packing: str | None = None
     """Of the quantised file that it loads."""
+    file_dtype: str | None = None
     has_convolutions: bool = False
-    is_host_bound: bool = False
-    """It runs on one thread, and has a size and a number of steps of its own."""
+    has_one_thread: bool = False
+    is_mocked: bool = False
+    """It runs on the mock card with kernels that do nothing, so all of its time is the host's."""
 
     def suits_cpu(self, *, has_bf16: bool) -> bool:
         # With emulated bf16 convolutions, one eager step of the SDXL slice takes over ten minutes.
@@ -75,6 +83,8 @@ class Case:
         return self.weight_dtype == "default" and not (is_emulated and self.has_convolutions)
 
     def flags(self, *, keeps_on_card: bool) -> list[str]:
+        if self.precision is None:
+            return []
         if self.packing and keeps_on_card:
             # A card multiplies these files in the precision that ComfyUI chooses.
             return ["--use-pytorch-cross-attention", "--highvram"]
@@ -83,7 +93,11 @@ class Case:
 
     def model_nodes(self, *, on_gpu: bool) -> list[tuple[str, dict[str, Any]]]:
         # On a CPU the flag alone stores bf16 weights and still computes in fp32.
-        return [] if on_gpu or self.precision == "fp32" else [("ModelComputeDtype", {"dtype": self.precision})]
+        return [("ModelComputeDtype", {"dtype": "bf16"})] if self.precision == "bf16" and not on_gpu else []
+
+
+def _mocked(model: str, file_dtype: str) -> Case:
+    return Case(model, model, None, (CORE,), DEFAULTS, size=128, steps=20, file_dtype=file_dtype, is_mocked=True)
 
 
 CASES = {
@@ -93,11 +107,14 @@ CASES = {
     "sd15-bf16": Case("sd15-full", "sd15", "bf16", (*_PEERS, "dynamic"), times_starts=True, has_convolutions=True),
     "flux-fp32": Case("flux-slice", "flux", "fp32", (*_PEERS, "auto", "int8", "draft")),
     "flux-bf16": Case("flux-slice", "flux", "bf16", (*_PEERS, "dynamic", "int8")),
-    "flux-fp8": Case("flux-slice", "flux", "bf16", ("core",), weight_dtype="fp8_e4m3fn_fast"),
+    "flux-fp8": Case("flux-slice", "flux", "bf16", (CORE,), weight_dtype="fp8_e4m3fn_fast"),
     **{f"flux-{name}": Case("flux-slice", "flux", "fp32", (FLOATS,), packing=name) for name in _PACKINGS},
     "sdxl-fp32": Case("sdxl-slice", "sdxl", "fp32", has_convolutions=True),
     "sdxl-bf16": Case("sdxl-slice", "sdxl", "bf16", has_convolutions=True),
     "wan-bf16": Case("wan-slice", "wan", "bf16"),
-    "host": Case("wan-narrow", "wan-narrow", "fp32", ("core",), is_host_bound=True),
+    "host": Case("wan-narrow", "wan-narrow", "fp32", (CORE,), size=32, steps=50, has_one_thread=True),
+    "mock-unet": _mocked("sd15", "fp16"),
+    "mock-wan": _mocked("wan-narrow", "fp16"),
+    "mock-wan-bf16": _mocked("wan-narrow", "bf16"),
     "vae-fp32": Case("sd15", "sd15", "fp32", ("iree", "tensorrt"), is_vae=True, has_convolutions=True),
 }

@@ -1,37 +1,24 @@
 """Measures one case. Each contender has a server of its own, so that its peak memory is its own.
 
-Eager and Kiln's Inductor stay for the whole case. The others visit one at a time, since all would not fit in memory,
-and take turns with those two, so that a change in the machine's load reaches every side of a ratio.
+Eager and one of Kiln's contenders stay for the whole case. The others visit one at a time, since all would not
+fit in memory, and take turns with those two, so that a change in the machine's load reaches every side of a ratio.
 """
 
-import itertools
 import statistics
 import tempfile
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from cases import CASES, CONTENDERS, EAGER, FLOATS, KILN, Case, Contender
-from harness import (
-    ComfyServer,
-    Graph,
-    RenderError,
-    Result,
-    ServerError,
-    compiled_share,
-    has_gpu,
-    job_failures,
-    relative_error,
-    workflow,
-)
-from harness.graphs import vae_workflow
+from cases import CASES, CONTENDERS, CORE, DEFAULTS, EAGER, FLOATS, INDUCTOR, Case, Contender
+from harness import ComfyServer, RenderError, ServerError, has_gpu, relative_error
+from mocked import MockCard
+from runner import NODES, Render, Runner
 
-NODES = Path(__file__).with_name("benchmark_nodes.py")
 _NEW_WIDTH = 64
-_UNTIMED_SEED = 1 << 20
 _QUIET_RUNS_OF_AUTO = 5
-_HOST_BOUND_SIZE, _HOST_BOUND_STEPS = 32, 50
+"""It also tries rivals, and times steps in eager."""
 
 
 @dataclass(frozen=True)
@@ -52,10 +39,16 @@ class Figures:
 
     name: str
     seconds: float = 0.0
+    """The median step."""
+    run_seconds: float = 0.0
+    prompt_seconds: float = 0.0
     speedup: float = 1.0
-    """Against eager's steps in the same rounds."""
+    run_speedup: float = 1.0
+    prompt_speedup: float = 1.0
+    """These three are against eager in the same rounds."""
     kiln_lead: float = 1.0
-    """How many times as fast Kiln's Inductor was in the same rounds."""
+    kiln_run_lead: float = 1.0
+    """How many times as fast the Kiln that stays was in the same rounds."""
     error: float = 0.0
     error_to_floats: float | None = None
     """With a quantised file, against the bf16 one."""
@@ -64,6 +57,10 @@ class Figures:
     first_picture_s: dict[str, float] = field(default_factory=dict)
     all_built_s: float | None = None
     """From queueing the cold picture until the builds that follow it have ended too."""
+    card_counts: dict[str, int] = field(default_factory=dict)
+    """What the mock card was asked to do in the last timed prompt."""
+    report: str = ""
+    """Kiln's, after that prompt."""
     failure: str = ""
 
 
@@ -81,110 +78,106 @@ def default_steps() -> int:
     return 20 if has_gpu() else 1
 
 
+@dataclass(frozen=True)
+class _Medians:
+    step: float
+    run: float
+    prompt: float
+
+    @classmethod
+    def of(cls, renders: list[Render]) -> "_Medians":
+        return cls(
+            statistics.median(seconds for render in renders for seconds in render.step_seconds),
+            statistics.median(render.run_seconds for render in renders),
+            statistics.median(render.prompt_seconds for render in renders),
+        )
+
+
 class _Side:
     def __init__(self, contender: Contender, case: Case, settings: Settings, scratch: Path) -> None:
         self.figures = Figures(contender.name)
-        self.all_seconds: list[float] = []
+        self.renders: list[Render] = []
         self._contender, self._case, self._settings = contender, case, settings
         self._folder = scratch / contender.name
-        self.server = self._start()
-        self._built: dict[str, Any] | None = None
+        self._card = MockCard(self._folder / "card", values=False) if case.is_mocked else None
+        self.runner = self._start()
 
-    def _start(self) -> ComfyServer:
+    def _start(self) -> Runner:
         # Core's cache outlives a restart, as Kiln's does, and starts empty too.
         env: dict[str, str | Path] = {"TORCHINDUCTOR_CACHE_DIR": self._folder / "inductor"}
-        if self._case.is_host_bound:
+        if self._case.has_one_thread:
             env["OMP_NUM_THREADS"] = "1"
         has_kiln = self._contender.kiln is not None
         flags = self._case.flags(keeps_on_card=has_gpu() and not self._settings.paged)
-        return ComfyServer(self._folder, flags=flags, env=env, kiln=has_kiln, extra_packs=[NODES])
+        server = ComfyServer(self._folder, flags=flags, env=env, kiln=has_kiln, extra_packs=[NODES], card=self._card)
+        return Runner(self._contender, self._case, server)
 
-    def graph(self, steps: int = 1, seed: int = 0, wider: int = 0, counted: bool = False) -> Graph:
-        case, contender, size = self._case, self._contender, self._settings.size
-        if case.is_vae:
-            return vae_workflow(case.model, "VAEDecode", size=size, kiln=contender.kiln)
-        node = ("HarnessCountFlops", {}) if counted else contender.node
-        graph = workflow(
-            case.test_model if self._settings.test_models else case.model,
-            size=(size + wider, size),
-            steps=steps,
-            seed=seed,
-            checkpoint_dtype=None if contender.loads_floats or counted else case.packing,
-            kiln=contender.kiln,
-            options=contender.options,
-            before=case.model_nodes(on_gpu=has_gpu()),
-            after=[node] if node else [],
-        )
-        graph["loader"]["inputs"]["weight_dtype"] = case.weight_dtype
-        return graph
+    def stop(self) -> None:
+        self.runner.server.stop()
+        for violation in self._card.violations() if self._card else ():
+            print(f"  {self.figures.name} broke a rule of the mock card: {violation}", flush=True)
 
-    def render(self, graph: Graph) -> tuple[Result, float]:
+    def start_cold(self) -> None:
+        runner, kiln = self.runner, self._contender.kiln
+        runner.server.write_seeded_files(runner.graph())
         started = time.perf_counter()
-        prompt = self.server.queue(graph)
-        while not self.server.finished(prompt, timeout=1):
-            pass
-        seconds = time.perf_counter() - started
-        return self.server.wait(prompt).checked(), seconds
-
-    def first_picture(self, name: str, wider: int = 0) -> None:
+        self._first_picture("cold")
         if self._contender.keeps_drafts:
-            self.server.post("/harness/keep_worker")
-        started = time.perf_counter()
-        self.figures.first_picture_s[name] = self.render(self.graph(wider=wider))[1]
-        print(f"  {self.figures.name}, first picture, {name}: {self.figures.first_picture_s[name]:.1f} s", flush=True)
-        if self._contender.kiln is None:
             return
+        if kiln is not None:
+            self.figures.all_built_s = time.perf_counter() - started
+        # On a card, later runs replay what the first whole one has recorded.
+        is_on_card = self._card is not None or has_gpu()
+        if kiln is not None or is_on_card:
+            quiet_runs = _QUIET_RUNS_OF_AUTO if kiln and kiln["backend"] == "auto" else 1
+            runner.warm_up(self._case.steps if is_on_card else 1, quiet_runs)
+
+    def _first_picture(self, name: str, wider: int = 0) -> None:
+        if self._contender.keeps_drafts:
+            self.runner.server.post("/harness/keep_worker")
+        seconds = self.figures.first_picture_s[name] = self.runner.render(self.runner.graph(wider=wider)).prompt_seconds
+        print(f"  {self.figures.name}, first picture, {name}: {seconds:.1f} s", flush=True)
         if not self._contender.keeps_drafts:
-            self._settle()
-            if name == "cold":
-                self.figures.all_built_s = time.perf_counter() - started
-                self._warm_up()
-        self._built = self.server.status()
-        # Otherwise this would time ComfyUI against itself.
-        if failures := job_failures(self._built):
+            self.runner.settle()
+        if failures := self.runner.failures():
             raise RenderError(failures[0])
-        if not self._built["calls"]["compiled"]:
-            raise RenderError(self.server.get("/kiln/models")["report"])
 
-    def _warm_up(self) -> None:
-        """New code is compared with eager in its first run. `auto` also tries rivals, and times one step in eager."""
-        needed, quiet = _QUIET_RUNS_OF_AUTO if self.figures.name == "auto" else 1, 0
-        seeds = itertools.count(_UNTIMED_SEED)
-        while quiet < needed:
-            built = self.server.status()["compiles"]
-            self.render(self.graph(seed=next(seeds)))
-            self._settle()
-            quiet = quiet + 1 if self.server.status()["compiles"] == built else 0
-
-    def _settle(self) -> None:
-        while any(job["state"] in ("queued", "running") for job in self.server.status()["jobs"]):
-            time.sleep(0.5)
-
-    def timed(self, seed: int) -> tuple[Result, list[float]]:
-        result, whole = self.render(self.graph(self._settings.steps, seed))
-        seconds = [whole] if self._case.is_vae else result.step_seconds
-        self.all_seconds += seconds
-        return result, seconds
+    def timed(self, seed: int) -> Render:
+        before = self._card.counts() if self._card else None
+        self.renders.append(self.runner.render(self.runner.graph(self._case.steps, seed)))
+        if self._card and before:
+            self.figures.card_counts = asdict(self._card.counts() - before)
+        return self.renders[-1]
 
     def conclude(self) -> None:
-        self.figures.seconds = statistics.median(self.all_seconds)
-        self.figures.peak_bytes = self.server.peak_memory()
-        if self._built is not None:
-            status = self.server.status()
-            if status["compiles"] != self._built["compiles"]:
-                raise RenderError("Kiln compiled during the timed renders, so their times include builds.")
-            self.figures.compiled_share = compiled_share(status, self._built)
-        if self._case.times_starts and self.figures.name in (EAGER, KILN, "core", "auto"):
-            self.server.stop()
-            self.server = self._start()
-            self.first_picture("restart")
-            self.first_picture("new size", _NEW_WIDTH)
+        figures, medians = self.figures, _Medians.of(self.renders)
+        figures.seconds, figures.run_seconds, figures.prompt_seconds = medians.step, medians.run, medians.prompt
+        figures.peak_bytes = self.runner.server.peak_memory()
+        if self._card and self._card.violations():
+            raise RenderError("A rule of the mock card was broken.")
+        if self._contender.kiln is not None:
+            self._conclude_kiln()
+        if self._case.times_starts and figures.name in (EAGER, INDUCTOR, DEFAULTS, CORE, "auto"):
+            self.stop()
+            self.runner = self._start()
+            self._first_picture("restart")
+            self._first_picture("new size", _NEW_WIDTH)
+
+    def _conclude_kiln(self) -> None:
+        self.figures.report = self.runner.report()
+        self.figures.compiled_share = statistics.mean(render.compiled_share or 0 for render in self.renders)
+        if any(render.has_built for render in self.renders):
+            raise RenderError("Kiln compiled during the timed renders, so their times include builds.")
+        if failures := self.runner.failures():
+            raise RenderError(failures[0])
+        # Otherwise this would time ComfyUI against itself.
+        if not self.figures.compiled_share:
+            raise RenderError(f"No compiled code ran.\n{self.figures.report}")
 
 
-def measure(name: str, settings: Settings) -> Measurement:
-    case, measurement = CASES[name], Measurement(name)
-    if case.is_host_bound:
-        settings = replace(settings, size=_HOST_BOUND_SIZE, steps=_HOST_BOUND_STEPS)
+def measure(name: str, settings: Settings, kept: Path | None = None) -> Measurement:
+    """With `kept`, the servers' folders are in there and stay, caches included."""
+    case, measurement = _as_asked(CASES[name], settings), Measurement(name)
     visitors = [
         contender
         for contender in map(CONTENDERS.__getitem__, case.visitors)
@@ -193,62 +186,78 @@ def measure(name: str, settings: Settings) -> Measurement:
     ]
     print(name, flush=True)
     with tempfile.TemporaryDirectory(prefix="kiln-benchmark-") as scratch:
+        folder = kept.resolve() / name if kept else Path(scratch)
         sides: list[_Side] = []
         try:
-            for contender in (CONTENDERS[EAGER], CONTENDERS[KILN]):
-                sides.append(_Side(contender, case, settings, Path(scratch)))
-                sides[-1].server.write_seeded_files(sides[-1].graph())
-                sides[-1].first_picture("cold")
+            for contender in (CONTENDERS[EAGER], CONTENDERS[case.kiln]):
+                sides.append(_Side(contender, case, settings, folder))
+                sides[-1].start_cold()
             eager, kiln = sides
             for visitor in visitors:
-                measurement.figures.append(_visit(_Side(visitor, case, settings, Path(scratch)), eager, kiln, settings))
-            if not kiln.all_seconds:
-                _take_turns([eager, kiln], settings)
-            system = eager.server.get("/system_stats")["system"]
+                measurement.figures.append(_visit(_Side(visitor, case, settings, folder), eager, kiln, settings))
+            if not kiln.renders:
+                _take_turns([eager, kiln], settings.rounds)
+            system = eager.runner.server.get("/system_stats")["system"]
             measurement.versions = {"ComfyUI": system["comfyui_version"], "torch": system["pytorch_version"]}
             for side in sides:
                 side.conclude()
-            if not case.is_vae:
-                prompt = eager.server.queue(eager.graph(counted=True))
-                eager.server.wait(prompt).checked()
-                measurement.flops = sum(map(sum, eager.server.get(f"/harness/flops/{prompt}").values()))
-                measurement.peak_flops_per_s = eager.server.get(f"/benchmark/peak/{case.precision}")
+            if case.precision and not case.is_vae:
+                _count_flops(eager.runner, measurement)
         finally:
             for side in sides:
-                side.server.stop()
-    kiln.figures.speedup = eager.figures.kiln_lead = eager.figures.seconds / kiln.figures.seconds
+                side.stop()
+    for side in sides:
+        _set_ratios(side.figures, *(_Medians.of(each.renders) for each in (eager, kiln, side)))
     measurement.figures[:0] = [eager.figures, kiln.figures]
     return measurement
+
+
+def _as_asked(case: Case, settings: Settings) -> Case:
+    model = case.test_model if settings.test_models else case.model
+    return replace(case, model=model, size=case.size or settings.size, steps=case.steps or settings.steps)
+
+
+def _count_flops(eager: Runner, measurement: Measurement) -> None:
+    prompt = eager.server.queue(eager.graph(counts_flops=True))
+    eager.server.wait(prompt).checked()
+    measurement.flops = sum(map(sum, eager.server.get(f"/harness/flops/{prompt}").values()))
+    measurement.peak_flops_per_s = eager.server.get(f"/benchmark/peak/{eager.case.precision}")
+
+
+def _set_ratios(figures: Figures, eager: _Medians, kiln: _Medians, own: _Medians) -> None:
+    figures.speedup, figures.kiln_lead = eager.step / own.step, own.step / kiln.step
+    figures.run_speedup, figures.kiln_run_lead = eager.run / own.run, own.run / kiln.run
+    figures.prompt_speedup = eager.prompt / own.prompt
 
 
 def _visit(visitor: _Side, eager: _Side, kiln: _Side, settings: Settings) -> Figures:
     """A peer that cannot run this model is a result too."""
     figures = visitor.figures
     try:
-        visitor.first_picture("cold")
-        eager_s, kiln_s, own_s = _take_turns([eager, kiln, visitor], settings)
-        figures.speedup, figures.kiln_lead = eager_s / own_s, own_s / kiln_s
+        visitor.start_cold()
+        _set_ratios(figures, *_take_turns([eager, kiln, visitor], settings.rounds))
         visitor.conclude()
     except (RenderError, ServerError) as error:
         figures.failure = str(error).strip().splitlines()[0]
         print(f"  {figures.name} failed: {error}", flush=True)
     finally:
-        visitor.server.stop()
+        visitor.stop()
     return figures
 
 
-def _take_turns(sides: list[_Side], settings: Settings) -> list[float]:
-    """Each side's median step in these rounds. The first side is eager."""
-    seconds: list[list[float]] = [[] for _ in sides]
-    for seed in range(settings.rounds):
-        results = []
-        for side, own in zip(sides, seconds, strict=True):
-            result, steps = side.timed(seed)
-            own += steps
-            results.append(result)
-            side.figures.error = max(side.figures.error, relative_error(result.latent, results[0].latent))
-        if sides[-1].figures.name == FLOATS:
-            for side, result in zip(sides[:-1], results, strict=False):
-                side.figures.error_to_floats = relative_error(result.latent, results[-1].latent)
-        print("  " + ", ".join(f"{side.figures.name} {side.all_seconds[-1]:.3f} s" for side in sides), flush=True)
-    return list(map(statistics.median, seconds))
+def _take_turns(sides: list[_Side], rounds: int) -> list[_Medians]:
+    """Each side's times in these rounds. The first side is eager."""
+    for seed in range(rounds):
+        latents = [side.timed(seed).result.latent for side in sides]
+        if not sides[0].runner.case.is_mocked:
+            _note_errors(sides, latents)
+        runs = (f"{side.figures.name} {side.renders[-1].run_seconds:.3f} s" for side in sides)
+        print(f"  runs: {', '.join(runs)}", flush=True)
+    return [_Medians.of(side.renders[-rounds:]) for side in sides]
+
+
+def _note_errors(sides: list[_Side], latents: list[Any]) -> None:
+    for side, latent in zip(sides, latents, strict=True):
+        side.figures.error = max(side.figures.error, relative_error(latent, latents[0]))
+        if sides[-1].figures.name == FLOATS and side is not sides[-1]:
+            side.figures.error_to_floats = relative_error(latent, latents[-1])

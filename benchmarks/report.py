@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from cases import DispatchTimes
+from cases import CASES, DispatchTimes
 from locations import PACK_ROOT
 from measure import Figures, Measurement, Settings
 
 _LABELS = {
     "inductor": "Kiln inductor",
+    "defaults": "Kiln defaults",
     "iree": "Kiln iree",
     "tensorrt": "Kiln tensorrt",
     "auto": "Kiln auto",
@@ -23,7 +24,14 @@ _LABELS = {
     "core": "TorchCompileModel",
     "openvino": "OpenVINO",
 }
-_COLUMNS = ("Case", "Contender", "s/step", "Against eager", "Kiln's lead", "Of peak", "Memory", "Error", "Cold start")
+_COLUMNS = (
+    *("Case", "Contender", "s/step", "Against eager", "Kiln's lead", "Whole prompt"),
+    *("Of peak", "Memory", "Error", "Cold start"),
+)
+_MOCKED_COLUMNS = (
+    *("Case", "Contender", "ms/run", "Against eager", "Kiln's lead", "ms/step", "Whole prompt"),
+    *("Launches", "Graph launches", "Recordings"),
+)
 
 
 def write_results(
@@ -66,11 +74,13 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 def _markdown(measurements: Sequence[Measurement], settings: Settings, hardware: str) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in measurements[0].versions.items())
     rows = [(entry, row) for entry in measurements for row in entry.figures]
-    sections = [
-        f"{hardware}; {versions}. Seeded weights, {settings.size}×{settings.size} pixels, "
-        f"{settings.rounds} rounds of {settings.steps} for each ratio.",
-        _table(_COLUMNS, [_cells(entry, row) for entry, row in rows if not row.failure]),
-    ]
+    measured = [(entry, row) for entry, row in rows if not row.failure]
+    sections = [f"{hardware}; {versions}. Seeded weights, {settings.rounds} rounds for each ratio."]
+    if cells := [_cells(entry, row) for entry, row in measured if not CASES[entry.case].is_mocked]:
+        caption = f"{settings.size}×{settings.size} pixels and {settings.steps} steps, unless a case has its own."
+        sections += [caption, _table(_COLUMNS, cells)]
+    if cells := [_mocked_cells(entry, row) for entry, row in measured if CASES[entry.case].is_mocked]:
+        sections += ["On the mock card, with kernels that do nothing.", _table(_MOCKED_COLUMNS, cells)]
     starts = [
         [
             entry.case,
@@ -91,15 +101,39 @@ def _markdown(measurements: Sequence[Measurement], settings: Settings, hardware:
 def _cells(entry: Measurement, row: Figures) -> list[str]:
     place = "device" if row.peak_bytes["device"] else "host"
     memory = row.peak_bytes[place]
-    share = "" if row.compiled_share in (None, 1) else f" ({row.compiled_share:.0%} of calls)"
     return [
         entry.case,
-        _label(row) + share,
+        _label_with_share(row),
         f"{row.seconds:.3g}",
         f"{row.speedup:.2f}×",
         f"{row.kiln_lead:.2f}×",
+        _whole_prompt(row),
         f"{entry.flops / row.seconds / entry.peak_flops_per_s:.0%}" if entry.flops else "",
         f"{memory / 1e9:.1f} GB, {memory / entry.figures[0].peak_bytes[place]:.2f}×",
         f"{row.error_to_floats:.2e}" if row.error_to_floats else f"{row.error:.0e}" if row.error else "",
         f"{row.first_picture_s['cold']:.0f} s",
     ]
+
+
+def _mocked_cells(entry: Measurement, row: Figures) -> list[str]:
+    counts = row.card_counts
+    return [
+        entry.case,
+        _label_with_share(row),
+        f"{1000 * row.run_seconds:.0f}",
+        f"{row.run_speedup:.2f}×",
+        f"{row.kiln_run_lead:.2f}×",
+        f"{1000 * row.seconds:.1f}",
+        _whole_prompt(row),
+        str(counts["aten_launches"] + counts["triton_launches"] + counts["library_launches"]),
+        str(counts["graph_launches"]),
+        str(counts["captures"]),
+    ]
+
+
+def _label_with_share(row: Figures) -> str:
+    return _label(row) + ("" if row.compiled_share in (None, 1) else f" ({row.compiled_share:.0%} of calls)")
+
+
+def _whole_prompt(row: Figures) -> str:
+    return f"{row.prompt_seconds:.3g} s, {row.prompt_speedup:.2f}×"

@@ -10,7 +10,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
 from bootstrap import enter_environment
-from cases import CASES, CONTENDERS, DISPATCH, EAGER, KILN, DispatchTimes
+from cases import CASES, CONTENDERS, DISPATCH, EAGER, INDUCTOR, DispatchTimes
 from locations import GENERATED
 
 # Installed without what it lists: numpy is there already, and its telemetry is not wanted.
@@ -25,14 +25,17 @@ def positive(text: str) -> int:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    visitors = [name for name in CONTENDERS if name not in (EAGER, KILN)]
+    visitors = [name for name in CONTENDERS if name not in (EAGER, INDUCTOR)]
     parser.add_argument("--cases", nargs="+", choices=[DISPATCH, *CASES], help="default: all that suit the device")
-    parser.add_argument("--beside", nargs="*", choices=visitors, help="who joins eager and Inductor (default: all)")
+    parser.add_argument("--beside", nargs="*", choices=visitors, help="who joins eager and Kiln (default: all)")
     parser.add_argument("--rounds", type=positive, default=3, help="timed renders for each ratio (default: 3)")
     parser.add_argument("--steps", type=positive, help="steps in a timed render (default: 1 on a CPU, 20 on a GPU)")
     parser.add_argument("--size", type=positive, default=512, help="width and height in pixels (default: 512)")
     parser.add_argument("--paged", action="store_true", help="on a GPU, use dynamic VRAM in place of --highvram")
     parser.add_argument("--output", type=Path, metavar="DIR", default=GENERATED / "benchmark", help="for the results")
+    parser.add_argument(
+        "--keep", type=Path, metavar="DIR", help="for the servers' logs and caches; a rerun is not cold"
+    )
     parser.add_argument("--test-models", action="store_true", help="use the tests' small models, for a quick trial")
     return parser.parse_args()
 
@@ -54,16 +57,17 @@ def main() -> None:
     # These need the packages that the set-up installs.
     from harness import RenderError, ServerError, cpu_has_bf16, hardware_name, has_gpu
     from measure import Settings, default_steps, measure
+    from mocked import missing_requirement
     from report import write_results
 
     steps = arguments.steps or default_steps()
     settings = Settings(
         arguments.size, steps, arguments.rounds, arguments.test_models, arguments.beside, arguments.paged
     )
-    names = arguments.cases or [
-        DISPATCH,
-        *(name for name in CASES if has_gpu() or CASES[name].suits_cpu(has_bf16=cpu_has_bf16())),
-    ]
+    suitable = (name for name, case in CASES.items() if has_gpu() or case.suits_cpu(has_bf16=cpu_has_bf16()))
+    names = arguments.cases or [DISPATCH, *(name for name in suitable if not CASES[name].is_mocked)]
+    if any(CASES[name].is_mocked for name in names if name != DISPATCH) and (reason := missing_requirement()):
+        raise SystemExit(f"Cannot run these cases: {reason}.")
     dispatch_us: DispatchTimes = {}
     measurements, failed, tables = [], [], ""
     for name in names:
@@ -71,7 +75,7 @@ def main() -> None:
             if name == DISPATCH:
                 dispatch_us = time_dispatch()
             else:
-                measurements.append(measure(name, settings))
+                measurements.append(measure(name, settings, arguments.keep))
         except (RenderError, ServerError) as error:
             # A case takes minutes, so one failure should not cost the others.
             print(f"{name} failed: {error}", file=sys.stderr, flush=True)

@@ -36,6 +36,8 @@ def copy_sources(scratch: Path) -> None:
             shutil.copytree(marker.parent, package / marker.parent.name)
     for programs in ("scripts", "benchmarks"):
         shutil.copytree(PACK_ROOT / programs, scratch / programs)
+    # mypy follows the benchmarks' import of it.
+    shutil.copytree(PACK_ROOT / "tests" / "mock_card", scratch / "mock_card")
     shutil.copy2(PACK_ROOT / "pyproject.toml", scratch)
 
 

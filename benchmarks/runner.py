@@ -1,0 +1,108 @@
+"""Renders one case with one contender on a real server. The benchmark and the check of a card both time through it."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cases import Case, Contender
+from harness import ComfyServer, Graph, Result, compiled_share, has_gpu, job_failures, workflow
+from harness.graphs import vae_workflow
+
+NODES = Path(__file__).with_name("benchmark_nodes.py")
+_UNTIMED_SEED = 1 << 20
+_POLL_S = 0.25
+
+Alone = Callable[[], contextlib.AbstractContextManager[None]]
+"""Gives a context in which nothing else uses the machine."""
+
+
+@dataclass(frozen=True)
+class Render:
+    """One prompt. Its times are by the server's own clock, and include waiting for the device."""
+
+    result: Result
+    prompt_seconds: float
+    run_seconds: float
+    """The sampler's node or the decode, with whatever is loaded, compared or recorded in it."""
+    step_seconds: list[float]
+    compiled_share: float | None
+    """Of Kiln's region calls."""
+    has_built: bool
+
+
+class Runner:
+    def __init__(self, contender: Contender, case: Case, server: ComfyServer) -> None:
+        self.contender, self.case, self.server = contender, case, server
+        self._untimed_seeds = itertools.count(_UNTIMED_SEED)
+
+    def graph(self, steps: int = 1, seed: int = 0, *, wider: int = 0, counts_flops: bool = False) -> Graph:
+        case, contender = self.case, self.contender
+        if case.is_vae:
+            return vae_workflow(case.model, "VAEDecode", size=case.size, kiln=contender.kiln)
+        node = ("HarnessCountFlops", {}) if counts_flops else contender.node
+        graph = workflow(
+            case.model,
+            size=(case.size + wider, case.size),
+            steps=steps,
+            seed=seed,
+            checkpoint_dtype=None if contender.loads_floats or counts_flops else case.packing or case.file_dtype,
+            kiln=contender.kiln,
+            options=contender.options,
+            before=case.model_nodes(on_gpu=has_gpu()),
+            after=[node] if node else [],
+        )
+        graph["loader"]["inputs"]["weight_dtype"] = case.weight_dtype
+        return graph
+
+    def render(self, graph: Graph) -> Render:
+        before = self._status()
+        prompt = self.server.queue(graph)
+        result = self.server.wait(prompt, timeout=None).checked()
+        after = self._status()
+        seconds = self.server.get(f"/benchmark/seconds/{prompt}")
+        return Render(
+            result,
+            seconds["prompt"],
+            seconds["run"],
+            result.step_seconds or [seconds["run"]],
+            compiled_share(after, before) if after else None,
+            has_built=after.get("compiles") != before.get("compiles"),
+        )
+
+    def warm_up(self, steps: int, quiet_runs: int = 1, alone: Alone = contextlib.nullcontext) -> None:
+        """Renders until that many runs in a row have given Kiln no job."""
+        quiet = 0
+        while quiet < quiet_runs:
+            earlier = {job["id"] for job in self._jobs()}
+            self.render(self.graph(steps, next(self._untimed_seeds)))
+            self.settle(alone)
+            quiet = quiet + 1 if all(job["id"] in earlier for job in self._jobs()) else 0
+
+    def settle(self, alone: Alone = contextlib.nullcontext) -> None:
+        """Waits for Kiln's jobs. Its timings decide what `auto` keeps, so they get the machine to themselves."""
+        while any(job["state"] in ("queued", "running") for job in self._jobs()):
+            if timing := self._running_timing():
+                with alone():
+                    while self._running_timing() == timing:
+                        time.sleep(_POLL_S)
+            else:
+                time.sleep(_POLL_S)
+
+    def failures(self) -> list[str]:
+        return job_failures({"jobs": self._jobs()})
+
+    def report(self) -> str:
+        return str(self.server.get("/kiln/models")["report"])
+
+    def _status(self) -> dict[str, Any]:
+        return self.server.status() if self.contender.kiln is not None else {}
+
+    def _jobs(self) -> list[dict[str, Any]]:
+        return list(self._status().get("jobs", []))
+
+    def _running_timing(self) -> object:
+        return next((job["id"] for job in self._jobs() if (job["state"], job["recipe"]) == ("running", "timing")), None)
