@@ -20,7 +20,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 from card.attention import AttentionKernels, pytorch_attention
 from card.counts import Counts, Launch, Memory, OnHost, OpCounter
 from card.interpreter import Kernel
-from card.real_launcher import STREAM, run_on_host_memory
 from comfyui_kiln.backends.described_card import answering_for
 from comfyui_kiln.backends.fastest_attention import CHOOSER
 from comfyui_kiln.backends.int8 import with_int8_copies
@@ -30,6 +29,7 @@ from comfyui_kiln.worker.stand_ins import StandIns
 from inductor.programs import BACKEND, build, export
 
 CUDA = torch.device("cuda", 0)
+STREAM = 0x57EA
 WARP = 32
 ARCHITECTURES = "sm_86", "sm_89", "sm_90", "sm_120"
 
@@ -79,6 +79,20 @@ def _no_cpp_compiler():
     raise AssertionError("this recipe must not need a C++ compiler")
 
 
+def _run_on_host_memory(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "_DeviceGuard", contextlib.nullcontext)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: STREAM)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(
+        torch._C._dynamo.guards,
+        "_empty_strided_cuda",
+        lambda size, stride, dtype: torch.empty_strided(size, stride, dtype=dtype),
+    )
+
+
 class Card:
     """A context manager.
 
@@ -105,7 +119,7 @@ class Card:
         patch.setattr(torch.cuda, "synchronize", self._synchronize)
         self.attention = AttentionKernels(patch, self._synchronize)
         patch.setattr(CHOOSER, "_chosen", {})
-        run_on_host_memory(patch)
+        _run_on_host_memory(patch)
         return self
 
     def __exit__(self, *_):

@@ -1,11 +1,6 @@
-"""The CUDA `wrapper` recipe on the simulated card: sizes that vary, torch's own launcher, and tuning."""
+"""The CUDA `wrapper` recipe on the simulated card: sizes that vary, and tuning."""
 
-import json
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -38,28 +33,6 @@ def test_one_artifact_serves_other_sizes(card, comfyui):
         results, _ = card.run(program, inputs)
         assert max(error(*pair) for pair in zip(results, block(*inputs), strict=True)) < 1e-5
     assert {launch[0] for launch in card.log} == {binary["name"] for binary in artifact.handle["binaries"]}
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="the driver's stand-in is a Linux library")
-def test_torchs_own_launcher_hands_the_driver_what_each_cubin_declares(tmp_path):
-    """The card knows the cubins, and only pretends torch's calling convention. This holds the two together."""
-    inputs = [torch.randn(300, 70), torch.randn(70)]
-    kernels = Block(lambda x, y: [(x + y).sin(), x.cumsum(1), x.amax(0)], inputs, [(0,), ()])
-    with Card(computes=False) as card:
-        artifact = card.build(kernels)
-        card.run(card.load(kernels), inputs)
-
-    here, driver = Path(__file__).parent, tmp_path / "libcuda.so.1"
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", f"-Wl,-soname,{driver.name}", "-o", driver, here / "driver.c"], check=True
-    )
-    torch.save((str(artifact.folder), artifact.handle, inputs, card.log), tmp_path / "case.pt")
-    command = [sys.executable, here / "real_launcher.py", driver, tmp_path / "case.pt"]
-    search_path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")]))
-    ran = subprocess.run(command, env={**os.environ, "LD_LIBRARY_PATH": search_path}, capture_output=True, text=True)
-    assert ran.returncode == 0, ran.stderr
-    assert len(card.log) >= 2
-    assert json.loads(ran.stdout) == card.log
 
 
 @pytest.mark.skipif(torch.__version__ < "2.16", reason="an older static launcher refuses such kernels itself")

@@ -84,14 +84,25 @@ class _Programs:
 
     def op_reduce(self, op, *arrays):
         axis = op.number("axis") + 1
-        # The region is written for scalars, and here runs on halves of the arrays.
-        scalars = {name: value for name, value in self._values.items() if value.ndim == 1}
-        values = {name: value.reshape(-1, *[1] * (arrays[0].ndim - 1)) for name, value in scalars.items()}
         while arrays[0].shape[axis] > 1:
-            firsts, seconds = zip(*(np.split(array, 2, axis) for array in arrays), strict=True)
-            values.update(zip(op.region_arguments, firsts + seconds, strict=True))
-            arrays = _Programs(self._grid, self._ids, values).run(op.regions[0])
+            arrays = self._combine(op, *zip(*(np.split(array, 2, axis) for array in arrays), strict=True))
         return [array.squeeze(axis) for array in arrays]
+
+    def op_scan(self, op, *arrays):
+        if "reverse = true" in op.text:
+            raise NotImplementedError("the mock does not model a reversed scan")
+        axis = op.number("axis") + 1
+        totals = []
+        for slices in zip(*(np.split(array, array.shape[axis], axis) for array in arrays), strict=True):
+            totals.append(self._combine(op, totals[-1], slices) if totals else slices)
+        return [np.concatenate(np.broadcast_arrays(*slices), axis) for slices in zip(*totals, strict=True)]
+
+    def _combine(self, op, firsts, seconds):
+        """The region of a reduction or scan is written for scalars, and here runs on arrays."""
+        axes = [1] * (firsts[0].ndim - 1)
+        values = {name: value.reshape(-1, *axes) for name, value in self._values.items() if value.ndim == 1}
+        values.update(zip(op.region_arguments, [*firsts, *seconds], strict=True))
+        return _Programs(self._grid, self._ids, values).run(op.regions[0])
 
     def op_assert(self, op, condition):
         if not condition.all():
