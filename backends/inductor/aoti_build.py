@@ -9,6 +9,7 @@ import torch._inductor
 from torch._inductor.runtime.cache_dir_utils import cache_dir, temporary_cache_dir
 
 from ..interface import Build, Handle
+from ..overflow import keep_overflows
 
 _PACKAGE_FILE = "model.pt2"
 
@@ -28,6 +29,7 @@ def _cache_without_spaces() -> Iterator[None]:
 
 def build_aoti(job: Build) -> Handle:
     job.on_stage("compile")
+    keep_overflows(job.program.graph_module)
     # A lowered precision may have changed the inputs since the export.
     job.program.example_inputs = tuple(job.inputs), {}
     with _cache_without_spaces():

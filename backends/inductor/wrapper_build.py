@@ -10,6 +10,7 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 
 from ..interface import Build, Handle
+from ..overflow import keep_overflows
 from .cpp import Compiler, copy_library
 from .cpu.library import compile_kernels
 from .cpu.rewrites import rewrite
@@ -48,6 +49,7 @@ def _generate(graph: torch.fx.GraphModule, inputs: list[torch.Tensor]) -> tuple[
 def build_wrapper(job: Build, rewrites: Collection[str], is_planned: bool = True) -> Handle:
     # The copy shares the program's fake tensors, so whatever Inductor assumes of their sizes lands in its ShapeEnv.
     graph = torch.fx.GraphModule(job.program.graph_module, copy.deepcopy(job.program.graph))
+    keep_overflows(graph)
     on_cpu = job.inputs[0].device.type == "cpu"
     with Compiler() as compiler:
         job.on_stage("compile: lower")

@@ -4,6 +4,7 @@ import torch
 
 from ..attention import attention
 from ..interface import Build, Handle
+from ..overflow import keep_overflows
 from .compiler import compile_module
 from .cpu import lowering
 from .decompositions import Table, attention_as_products, decompose
@@ -24,6 +25,7 @@ def build(job: Build) -> Handle:
     if job.recipe == PORTABLE.name:
         target = Target("vulkan")
     job.on_stage("compile: import")
+    keep_overflows(job.program.graph_module)
     graph = decompose(job.program, _rewrites(target, job.recipe))
     outputs = describe_outputs(graph.graph)
     # The source stays in the artifact: the printed command line needs it, and it holds no weights.

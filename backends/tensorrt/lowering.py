@@ -4,6 +4,7 @@ import torch
 
 from ..attention import as_sdpa, attention, broadcastable_mask
 from ..interface import UnsupportedError
+from ..overflow import keep_overflows
 
 _DTYPES = {torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool}
 
@@ -12,6 +13,7 @@ def lower(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram
     """The result has the same symbolic sizes, in the same ShapeEnv."""
     if foreign := {tensor.dtype for tensor in (*input_values(program), *output_values(program))} - _DTYPES:
         raise UnsupportedError(f"Kiln's TensorRT engines take no {' or '.join(sorted(map(str, foreign)))} tensors")
+    keep_overflows(program.graph_module)
     lowered: torch.export.ExportedProgram = program.run_decompositions({attention: _attention})
     return lowered
 
