@@ -17,6 +17,7 @@ from ..opaque_call import call_out
 from ..opaque_linear import call_layer
 from .cpu.calls import NAMESPACE, Kernels
 from .gpu.int8_choice import Int8Chooser
+from .gpu.launcher import for_any_stream
 from .library import Entry, open_library, step_runner
 from .plan.planned import planned
 from .pool import POOL
@@ -78,7 +79,7 @@ def _gpu_globals(folder: Path, binaries: list[dict[str, Any]], device: torch.dev
             *_, functions[binary["name"]], _registers, _spills = launcher._load_kernel(
                 str(folder / binary["file"]), symbol, binary["shared_bytes"], torch.cuda.current_device()
             )
-    return {"gpu_functions": functions, "launch_on_gpu": launcher._launch_kernel}
+    return {"gpu_functions": functions, "launch_on_gpu": for_any_stream(launcher._launch_kernel)}
 
 
 def load_wrapper(folder: Path, handle: Handle, device: torch.device) -> Program:
