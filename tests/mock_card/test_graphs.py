@@ -8,7 +8,7 @@ from harness import ComfyServer, lora, relative_error, workflow
 from harness.graphs import vae_workflow
 from mock_card import ALLOCATORS, MB, Durations, graph_cases
 from support.servers import PATCH_NODES, patch
-from support.twins import render_twins, replayed, wait_for
+from support.twins import render_twins, replayed, twin_workflow, wait_for
 
 TOLERANCE = 0.02
 CARD_MB = 8192
@@ -64,7 +64,11 @@ def test_one_graph_serves_later_runs_across_sizes_loras_and_decodes(server):
     render(server, steps=12)
     # It asks for more than is free, as a decode at 1024×1024 does on most cards.
     server.card.occupy(CARD_MB - server.card.used_bytes() // MB - 1000)
-    server.render(vae_workflow("sd15", "VAEDecode", size=32)).checked()
+    decode = vae_workflow("sd15", "VAEDecode", size=32)
+    # With the model's nodes in the prompt, ComfyUI keeps their results.
+    decode["vae"], decode["noise"]["inputs"]["vae"] = decode["loader"], ["vae", 0]
+    decode["main_vae"]["inputs"]["vae"], decode["picture"] = ["vae", 0], decode["main"]
+    server.render({**decode, **twin_workflow("wan", **{**SMALL, "steps": 12})}).checked()
     server.card.occupy(0)
     for settings in ({"seed": 1}, {"before": [lora("wan", 3.0)]}, {"seed": 2}):
         later = render(server, **settings)

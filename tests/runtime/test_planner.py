@@ -20,6 +20,7 @@ from comfyui_kiln.runtime.builds.circuit_breaker import CircuitBreaker
 from comfyui_kiln.runtime.builds.failure_log import FailureLog
 from comfyui_kiln.runtime.builds.jobs import JobList
 from comfyui_kiln.runtime.builds.queue import BuildQueue
+from comfyui_kiln.runtime.builds.request import BuildRequest, Rehearsal
 from comfyui_kiln.runtime.builds.retry import Retry
 from comfyui_kiln.runtime.builds.worker_process import Answer
 from comfyui_kiln.runtime.dispatch.rivals import try_rivals
