@@ -72,7 +72,9 @@ def _describe(value: Any) -> Spec:
 def changed_attribute(guards: messages.Guards, attributes: Mapping[str, Mapping[str, Spec]]) -> str | None:
     """The name of one that the trace read and that differs in this block. The block's snapshot watches from then on."""
     for path, name, spec in guards.get("attributes", ()):
-        if attributes.get(path, _NOTHING).get(name, messages.ABSENT) != frozen(spec):
+        own = attributes.get(path, _NOTHING).get(name, messages.ABSENT)
+        # Most are plain values, which need no freezing to be compared.
+        if own != tuple(spec) and own != frozen(spec):
             return name
     return None
 

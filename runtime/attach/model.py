@@ -12,7 +12,7 @@ from torch import nn
 
 from ... import backends
 from .. import host
-from ..blocks.regions import is_torch_compiled
+from ..blocks.regions import runs_under_dynamo
 from ..dispatch import foreign_code
 from ..dispatch.run import Run
 from ..engine import engine
@@ -87,7 +87,7 @@ def _reason_to_leave_alone(network: Any, wrappers: dict[str, Any]) -> str | None
         return "TorchCompileModel compiles this model, so Kiln stands aside"
     if not isinstance(network, nn.Module):
         return "its network is no torch module, as with a prebuilt engine, so Kiln stands aside"
-    if is_torch_compiled(network):
+    if runs_under_dynamo(network):
         return "another node has compiled its network with torch.compile, so Kiln stands aside"
     return None
 

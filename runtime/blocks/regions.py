@@ -53,10 +53,13 @@ def _is_callable(module: nn.Module) -> bool:
 
 def is_torch_compiled(module: nn.Module) -> bool:
     """By another node. Dynamo would trace into Kiln's dispatch, and compile again for every step."""
-    if "_orig_mod" in module._modules or module._compiled_call_impl is not None:
-        return True
-    methods: list[Any] = [module.forward, *(value for value in vars(module).values() if inspect.isfunction(value))]
-    return any(hasattr(unswapped(method), "_torchdynamo_orig_callable") for method in methods)
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
+def runs_under_dynamo(network: nn.Module) -> bool:
+    """Whether another node has compiled the network, or one of its own methods."""
+    methods: list[Any] = [network.forward, *filter(inspect.isfunction, vars(network).values())]
+    return is_torch_compiled(network) or any(hasattr(unswapped(each), "_torchdynamo_orig_callable") for each in methods)
 
 
 def _is_heavy(module: nn.Module) -> bool:

@@ -102,13 +102,21 @@ class Candidate:
 
     def find(self, options: Options) -> Found:
         found = Found()
-        wants_static = self.config.shapes != "dynamic" or all(each.key == self._static_key for each in self.attempts())
-        for key in [self._static_key] * wants_static + self._dynamic_keys:
+        for key in self._keys_to_try():
             for entry in self._records.library.entries(key):
                 self._seen.add(entry.id)
                 if self._consider(entry, options, found):
                     return found
         return found
+
+    def _keys_to_try(self) -> Iterator[Key]:
+        """Where code for all sizes is wanted, that for these sizes serves only if no other can be built."""
+        if self.config.shapes != "dynamic":
+            yield self._static_key
+        yield from self._dynamic_keys
+        is_last_resort = self.config.shapes == "dynamic" and any(self._records.library.entries(self._static_key))
+        if is_last_resort and all(each.key == self._static_key for each in self.attempts()):
+            yield self._static_key
 
     def _consider(self, entry: Entry, options: Options, found: Found) -> bool:
         library, history = self._records.library, self._records.history
