@@ -1,5 +1,6 @@
 """Quantised layers give their packed weights through ComfyUI's own paging, with each LoRA applied once."""
 
+import dataclasses
 import json
 
 import pytest
@@ -12,6 +13,7 @@ import_comfyui()
 
 import comfy.ops  # noqa: E402
 
+from comfyui_kiln.contract import Uncompilable  # noqa: E402
 from comfyui_kiln.runtime.blocks.block import Block  # noqa: E402
 from comfyui_kiln.runtime.blocks.fetcher import Fetcher  # noqa: E402
 from comfyui_kiln.worker.skeleton import Skeleton  # noqa: E402
@@ -59,7 +61,7 @@ def three_steps(name, fits, has_lora, *, through_kiln):
             for give_back in after_use:
                 give_back()
             fetcher.look_ahead()
-            block.weights.end_call(runs_in_eager=False)
+            block.weights.spent = None
             fetcher.end_step()
     assert card.faults == []
     assert not any(card.pages.pins)
@@ -76,3 +78,19 @@ def test_they_give_eagers_result(name, stays_packed, fits):
         assert is_packed == (stays_packed or not has_lora)
         # Examining an unpacked layer uses up the one exact result that ComfyUI gives before it rounds a LoRA in.
         assert max(map(error, results[1:], wanted[1:])) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["int8_tensorwise", "float8_e4m3fn"])
+def test_a_weight_whose_bytes_were_rearranged_on_its_pages_is_not_taken(name):
+    """Newer comfy-kitchen does that in place, and notes it in a field that older ones lack."""
+    module, card = quantised_block(name), PagedCard()
+    card.page(module)
+    with card.in_use(), torch.no_grad():
+        weights, after_use = Block(module, torch.float32, CARD, packs=lambda _: True).weights, []
+        weights.layout()
+        assert weights.take(after_use, Fetcher()) and len(weights.packed) == 2
+        params = module[0]._v_weight._params
+        newer = dataclasses.make_dataclass("Params", [("swizzled", bool, False)], bases=(type(params),), frozen=True)
+        module[0]._v_weight._params = newer(**vars(params), swizzled=True)
+        with pytest.raises(Uncompilable, match="another form"):
+            weights.take(after_use, Fetcher())

@@ -17,7 +17,7 @@ from comfyui_kiln.runtime.blocks.block import Block  # noqa: E402
 from comfyui_kiln.runtime.blocks.fetcher import Fetcher  # noqa: E402
 
 needs_paging = pytest.mark.skipif(not has_dynamic_vram(), reason="This ComfyUI has no dynamic VRAM.")
-WIDTH, LAYERS, BLOCKS = 32, 3, 4
+WIDTH, LAYERS, BLOCKS = 32, 3, 6
 ROWS = torch.randn(2, WIDTH, generator=torch.Generator().manual_seed(0))
 
 
@@ -69,7 +69,9 @@ class Model:
             give_back()
         if self.fetcher is not None:
             self.fetcher.look_ahead()
-        weights.end_call(runs_in_eager=fails)
+        if fails:
+            weights.refill()
+        weights.spent = None
         return self.modules[index](rows) if fails else result
 
     def step(self, call=None):
@@ -159,6 +161,9 @@ def test_the_next_blocks_copies_are_queued_by_the_end_of_a_call():
         model.step()
         model.call(0, ROWS)
         assert [kind for kind, *_ in card.log[-2 * LAYERS - 1 :]] == ["product", *["copy"] * 2 * LAYERS]
+        # A check for NaN now waits for this block's kernels alone.
+        _, stream, seen = card.log[-1]
+        assert card.compute.seen.get(stream, 0) < seen[stream]
         model.fetcher.end_step()
 
 
@@ -229,3 +234,34 @@ def test_comfyuis_own_prefetch_is_used_as_it_is_and_a_lora_is_applied_once(fails
     assert card.weight_bytes_copied_by_compute == 0
     streamed = sum(layer._v_signature is None for layer in model.layers)
     assert sum(kind == "copy" for kind, *_ in card.log) == 2 * streamed * (1 + fails)
+    # ComfyUI's two, and Kiln's two however many blocks were fetched again.
+    assert len({stream for kind, stream, _ in card.log if kind == "copy"}) <= 2 + 2 * fails
+
+
+@needs_paging
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_paged_fp8_weights_are_widened_by_their_own_layers_one_at_a_time(has_lora):
+    model = Model(PagedCard())
+    for layer in model.layers:
+        layer.weight = torch.nn.Parameter(layer.weight.to(torch.float8_e4m3fn), requires_grad=False)
+        layer.weight_lowvram_function = Lora() if has_lora else None
+    weights = Block(model.modules[0], torch.float32, CARD, packs=lambda _: True).weights
+    assert (weights.layout(), len(weights.opaque_layers), weights.has_rounding_layers) == ((), LAYERS, False)
+    assert len(Block(model.modules[0], torch.float32, CARD).weights.layout()) == 2 * LAYERS, "for IREE and TensorRT"
+
+
+@needs_paging
+def test_a_small_layer_in_the_files_dtype_is_taken_as_it_is():
+    model = Model(card := PagedCard(), share_that_fits=1)
+    small = model.modules[0][1]
+    del small._v
+    for name in ("weight", "bias"):
+        small._parameters[name] = small._parameters[name].data.bfloat16()
+    with card.in_use():
+        weights, after_use = Block(model.modules[0], torch.float32, CARD).weights, []
+        for _ in range(2):
+            weights.layout()
+            taken = weights.take(after_use, model.fetcher)
+            while after_use:
+                after_use.pop()()
+    assert taken[2] is small.weight and weights.are_resident

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import json
 import sys
 import threading
 import types
@@ -60,14 +61,14 @@ def run(engine):
     """Runs a block for two steps, the second of which has no comparison, and asserts eager's result in both."""
     from comfyui_kiln.runtime.options import NodeOptions
 
-    def two_steps(block, x=X, *rest):
+    def two_steps(block, x=X, *rest, tolerance=1e-4):
         model, before = nn.ModuleList([block]), engine.library.compiles
         with torch.inference_mode():
             expected = block(x.clone(), *rest)
             run = engine.start_run("Model", NodeOptions("inductor", "wait"), model)
             for _ in range(2):
                 torch.testing.assert_close(
-                    run.run_step(model, lambda: block(x.clone(), *rest)), expected, atol=1e-4, rtol=1e-4
+                    run.run_step(model, lambda: block(x.clone(), *rest)), expected, atol=tolerance, rtol=tolerance
                 )
         run.finish()
         return Ran(expected, engine.library.compiles - before, engine.journal.runs[-1].rows)
@@ -113,6 +114,43 @@ def test_a_layers_own_choice_of_attention_is_followed(blocks, run, engine):
     block.choice.function = None
     calls.clear()
     assert (run(block).assert_whole().builds, calls) == (0, [])
+
+
+def test_a_layers_own_choice_of_attention_is_known_before_any_trace(blocks):
+    from comfyui_kiln.runtime.blocks.block import Block
+
+    block = blocks.Attention()
+    assert not Block(block, X.dtype, X.device).calls_back
+    block.choice.function = blocks.STOCK_ATTENTION
+    assert Block(block, X.dtype, X.device).calls_back
+
+
+def test_a_weight_that_the_trace_holds_in_another_form_answers_as_the_real_one(blocks, run):
+    import comfy.ops
+
+    if not hasattr(comfy.ops, "linear_input_act"):
+        pytest.skip("This ComfyUI never looks at a weight's type.")
+
+    def layer(name, *, is_exact=True, patches=()):
+        made = comfy.ops.mixed_precision_ops(compute_dtype=X.dtype, full_precision_mm=is_exact).Linear(256, 256, False)
+        weight = {"weight": X[0].repeat(7, 1)[:256] / 16}
+        if name:
+            values = (weight["weight"] * 320).round().to(torch.int8 if "int8" in name else getattr(torch, name))
+            notes = torch.tensor(list(json.dumps({"format": name}).encode()), dtype=torch.uint8)
+            weight = {"weight": values, "weight_scale": torch.tensor(1 / 320), "comfy_quant": notes}
+        made.load_state_dict(weight)
+        made.weight_function = list(patches)
+        return made
+
+    layers = [
+        layer(None, is_exact=False),
+        layer(None),
+        layer("float8_e4m3fn", patches=[torch.neg]),
+        layer("float8_e4m3fn"),
+        layer("int8_tensorwise", is_exact=False),
+    ]
+    runs = [run(blocks.ChoosesByItsWeight(each), tolerance=0.05).assert_whole() for each in layers]
+    assert all(map(Ran.differs_from, runs, runs[1:]))
 
 
 def test_an_argument_that_kiln_has_never_seen_costs_one_call_and_not_the_block(blocks, run):

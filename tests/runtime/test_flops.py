@@ -25,3 +25,22 @@ def test_it_counts_what_torchs_own_counter_does(call):
     with FlopCounter() as counter:
         CALLS[call]()
     assert counter.total == theirs.get_total_flops() > 0
+
+
+@pytest.mark.torch_internals
+@pytest.mark.parametrize("call", CALLS)
+def test_it_counts_the_same_in_inference_mode_where_ops_come_whole(call):
+    totals = []
+    for is_inference in (False, True):
+        with torch.inference_mode(is_inference), FlopCounter() as counter:
+            CALLS[call]()
+        totals.append(counter.total)
+    assert totals[0] == totals[1] > 0
+
+
+@pytest.mark.torch_internals
+def test_a_wrapper_around_one_of_torchs_functions_runs_once(monkeypatch):
+    silu, expected = functional.silu, 2 * functional.silu(ones(3))
+    monkeypatch.setattr(functional, "silu", lambda *args, **kwargs: 2 * silu(*args, **kwargs))
+    with FlopCounter():
+        assert torch.equal(functional.silu(ones(3)), expected)

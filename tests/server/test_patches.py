@@ -131,6 +131,7 @@ def test_a_replaced_torch_function_is_followed_and_costs_no_artifact(server, cac
             attention = render_twins(fresh, after=[patch("torch_attention", strength)])
             assert_ran_as_in_eager(fresh)
             operator = render_twins(fresh, after=[patch("tensor_operator", strength)])
+            assert_ran_as_in_eager(fresh)
             plain = render_twins(fresh).assert_right_and_compiled(0.99)
             assert plain.compiles == 0
 

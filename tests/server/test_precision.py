@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from harness import add_node, lora, relative_error, workflow
-from support.servers import start_server
+from support.servers import patch, start_server
 from support.twins import render_twins
 
 EXACT = 1e-4
@@ -33,6 +33,8 @@ def test_8_bit_attention_is_used_only_when_it_is_asked_for(server, cache, tmp_pa
     with start_server(tmp_path, cache, env={"PYTHONPATH": SAGE}) as sage:
         assert render_twins(sage, steps=1).assert_right_and_compiled().error < EXACT
         twins = render_twins(sage, **asked)
+        chosen = render_twins(sage, after=[patch("own_attention")], **asked)
+        assert chosen.assert_right_and_compiled().error < EXACT, "a checkpoint's own choices stay"
     assert twins.error > 10 * EXACT
     assert twins.share > 0.7
 

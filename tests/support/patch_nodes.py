@@ -120,7 +120,10 @@ def tensor_operator(model, strength):
 
     def multiply(first, second):
         result = torch._C.TensorBase.__mul__(first, second)
-        return result.mul_(strength) if result.shape[-1:] == (1280,) and result.ndim == 3 else result
+        if result.shape[-1:] != (1280,) or result.ndim != 3:
+            return result
+        _count()
+        return result.mul_(strength)
 
     def install():
         torch.Tensor.__mul__ = multiply
@@ -421,6 +424,13 @@ def aborts_recordings(model, strength):
     torch.cuda.CUDAGraph.capture_end = lambda _: os.abort()
 
 
+def own_attention(model, strength):
+    """As newer ComfyUI notes a checkpoint's choice of a kernel for a layer."""
+    choice, network = torch.nn.Module(), model.model.diffusion_model
+    choice.function = attention.optimized_attention
+    _while_sampling(model, lambda: network.add_module("choice", choice) or (lambda: delattr(network, "choice")))
+
+
 def always_nan(model, strength):
     model.add_wrapper_with_key(WrappersMP.DIFFUSION_MODEL, "test", lambda run, *a, **k: run(*a, **k) * torch.nan)
 
@@ -436,7 +446,15 @@ _PATCHES = {
         *(hook, mid_step_forward, step_cache, weight_wrapper, partial_load, unrelated_option, always_nan, watched),
         *(reads_options, torch_attention, tensor_operator, copies_options, copies_block, injects_module, unseen_work),
         *(counts_steps, dear_first_steps, other_network, shared_weight, subclass, wraps_silu, wraps_layer_norm),
-        *(callable_network, compiled_network, compiled_forward, compiled_within, compiled_function, aborts_recordings),
+        *(
+            callable_network,
+            compiled_network,
+            compiled_forward,
+            compiled_within,
+            compiled_function,
+            aborts_recordings,
+            own_attention,
+        ),
         *[deep_clone] * ("force_deepcopy" in inspect.signature(ModelPatcher.clone).parameters),
         *(late_class_forward, late_function, late_hook, late_attribute, late_weight, late_weight_function),
     )

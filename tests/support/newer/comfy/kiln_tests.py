@@ -154,3 +154,18 @@ class Imports(ReadsValues):
         import only_the_server_has_it  # noqa: F401
 
         return self.layer(x)
+
+
+class ChoosesByItsWeight(nn.Module):
+    """As newer ComfyUI chooses a product or an attention. Each answer gives another result."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        weight = self.layer.weight
+        if not isinstance(weight, comfy.quant_ops.QuantizedTensor):
+            return self.layer(x) + getattr(self.layer, "_full_precision_mm", False)
+        is_int8 = weight._layout_cls == "TensorWiseINT8Layout" and not weight._params.transposed
+        return comfy.ops.linear_input_act(self.layer, x, "gelu_tanh") + (2 if is_int8 else 3)
