@@ -5,6 +5,7 @@ Whatever reads the cache runs off the event loop, as the cache may be on a slow 
 
 import asyncio
 import logging
+from dataclasses import asdict
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
@@ -107,11 +108,14 @@ async def _cancel(request: web.Request) -> web.Response:
 
 async def _models(_: web.Request) -> web.Response:
     engine = await _engine()
+    from ..runtime.diagnostics.doctor import to_install
     from ..runtime.diagnostics.report import last_report
 
+    lacks = await asyncio.to_thread(to_install, engine.settings, comfy.model_management.get_torch_device())
     report = last_report(list(engine.journal.runs))
     switch = {"apply": engine.settings.apply, "is_locked": engine.switch.is_locked}
-    return web.json_response({"models": engine.queue.board.cards(), "report": report, **switch})
+    missing = list(map(asdict, lacks))
+    return web.json_response({"models": engine.queue.board.cards(), "report": report, "missing": missing, **switch})
 
 
 async def _cancel_all(request: web.Request) -> web.Response:

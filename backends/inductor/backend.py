@@ -83,6 +83,9 @@ class InductorBackend:
     def probe(self, device: torch.device, recipe: str) -> list[Missing]:
         return toolchain.missing_tools(device, recipe)
 
+    def probe_tuning(self) -> list[Missing]:
+        return toolchain.missing_for_tuning()
+
     def advice(self, device: torch.device) -> list[Missing]:
         return toolchain.mismatches(device)
 

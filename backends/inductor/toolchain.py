@@ -7,6 +7,7 @@ import shutil
 import sys
 import sysconfig
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -25,6 +26,9 @@ _LINUX_PACKAGES = {
 _OLDEST_NVIDIA = 7
 """The compute capability below which Inductor refuses to use Triton."""
 
+_Tool = tuple[Callable[[], Path | None], Callable[[], Missing]]
+"""How to find one, and what to say if it is not found."""
+
 
 def require_card_for_triton(device: torch.device) -> None:
     if torch.version.hip is None and torch.cuda.is_available():
@@ -41,21 +45,32 @@ def missing_tools(device: torch.device, recipe: str) -> list[Missing]:
     return [explain() for find, explain in _tools(device, recipe) if find() is None]
 
 
+def missing_for_tuning() -> list[Missing]:
+    """Kernels are timed through Triton's driver."""
+    lacks = (explain() for find, explain in _tools_of_tritons_driver() if find() is None)
+    return [replace(lack, what=f"{lack.what} for effort=high") for lack in lacks]
+
+
 def describe(device: torch.device) -> str:
     return "; ".join(_fingerprint(find()) for find, _ in _tools(device, "aoti"))  # it needs all that `wrapper` does
 
 
-def _tools(device: torch.device, recipe: str) -> list[tuple[Callable[[], Path | None], Callable[[], Missing]]]:
+def _tools(device: torch.device, recipe: str) -> list[_Tool]:
     compiler = (_find_compiler, _missing_compiler)
     if device.type == "cpu":
         return [compiler]
-    # Triton builds a small extension module for the GPU's driver, in C, when it starts.
-    triton = [(_find_triton, triton_release.missing), (_find_python_header, _missing_python_headers)]
+    tools: list[_Tool] = [(_find_triton, triton_release.missing)]
+    if recipe != "wrapper" or torch.version.hip:
+        tools += _tools_of_tritons_driver()
+    return tools if recipe == "wrapper" else [*tools, compiler, (_find_gpu_toolkit, _missing_gpu_toolkit)]
+
+
+def _tools_of_tritons_driver() -> list[_Tool]:
+    """It builds a small extension module, in C, when it starts. For NVIDIA, `wrapper` does not start it."""
+    headers = (_find_python_header, _missing_python_headers)
     if platform.system() == "Windows":  # triton-windows brings its own compiler
-        triton.append((_find_python_library, _missing_python_library))
-    else:
-        triton.append((_find_c_compiler, _missing_c_compiler))
-    return triton if recipe == "wrapper" else [*triton, compiler, (_find_gpu_toolkit, _missing_gpu_toolkit)]
+        return [headers, (_find_python_library, _missing_python_library)]
+    return [headers, (_find_c_compiler, _missing_c_compiler)]
 
 
 def _fingerprint(tool: Path | None) -> str:
@@ -144,7 +159,7 @@ def _missing_compiler() -> Missing:
 def _missing_c_compiler() -> Missing:
     if "CC" in os.environ:
         return Missing(f"the C compiler that CC names ({os.environ['CC']})", "set CC to a compiler's path, or unset it")
-    return Missing("a C compiler (gcc), which Triton needs", f"{_linux_packages()[0]} gcc")
+    return Missing("a C compiler (gcc)", f"{_linux_packages()[0]} gcc")
 
 
 def _missing_python_headers() -> Missing:

@@ -15,8 +15,21 @@ from ..described_card import answering_for
 
 
 @contextlib.contextmanager
+def sparing_tritons_driver(card: Card) -> Iterator[None]:
+    """Leaves Triton's driver unstarted unless a kernel is timed. Triton's compiler needs only the architecture.
+
+    At its start the driver opens the device, and builds a module with a C compiler and Python's headers.
+    """
+    with (
+        mock.patch("torch._inductor.scheduler.has_triton", lambda: True),
+        mock.patch("torch.utils._triton.triton_hash_with_backend", lambda: digest(card).upper()),
+        mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu", lambda: None),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def compiling_for(card: Card, index: int) -> Iterator[None]:
-    """Triton's driver is never started, since it would open the device. Its compiler needs only the architecture."""
     with (
         answering_for(card, index),
         config.patch(joint_graph_constant_folding=False),  # that pass computes with real tensors
@@ -25,9 +38,7 @@ def compiling_for(card: Card, index: int) -> Iterator[None]:
         mock.patch.object(CudaInterface, "current_device", staticmethod(torch.cuda.current_device)),
         mock.patch.object(CudaInterface, "is_bf16_supported", staticmethod(torch.cuda.is_bf16_supported)),
         mock.patch.object(CudaInterface.Worker, "get_device_properties", torch.cuda.get_device_properties),
-        mock.patch("torch._inductor.scheduler.has_triton", lambda: True),
-        mock.patch("torch.utils._triton.triton_hash_with_backend", lambda: digest(card).upper()),
-        mock.patch("torch._inductor.runtime.triton_helpers.set_driver_to_gpu", lambda: None),
+        sparing_tritons_driver(card),
     ):
         DeviceProperties.create.cache_clear()
         try:

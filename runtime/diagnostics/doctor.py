@@ -1,7 +1,7 @@
 """Builds and runs a tiny graph with each backend, in a worker as any other build."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -59,6 +59,17 @@ def verdict(device: torch.device, findings: Sequence[Finding]) -> str:
     return f"{text} Kiln needs attention for {' and '.join(failed)}." if failed else text
 
 
+def to_install(settings: Settings, device: torch.device) -> list[Missing]:
+    """What the backend that `auto` tries first lacks. This starts no compiler."""
+    name = backends.LIKELIEST_FIRST[0]
+    try:
+        recipes = ladder(settings, name, device) if settings.mode == "on" else []
+    except backends.UnsupportedError:
+        return []
+    lacks = [backends.backend(name).probe(device, recipe.name) for recipe in recipes]
+    return lacks[0] if lacks and all(lacks) else []
+
+
 def examine(settings: Settings, temp: Path, device: torch.device, name: str) -> Finding:
     """Never raises: a broken installation is what the doctor is there to find."""
     try:
@@ -76,9 +87,13 @@ def _examine(settings: Settings, temp: Path, device: torch.device, name: str) ->
     lacks = {recipe: backend.probe(device, recipe.name) for recipe in recipes}
     recipe = next((recipe for recipe in recipes if not lacks[recipe]), None)
     advice = backend.advice(device) if isinstance(backend, Advising) else []
-    fixes = _fixes([*(lack for found in lacks.values() for lack in found), *advice])
     if recipe is None:
-        return Finding(name, "missing", f"it needs {', '.join(lack.what for lack in lacks[recipes[0]])}", fixes)
+        needed = lacks[recipes[0]]
+        return Finding(name, "missing", f"it needs {', '.join(lack.what for lack in needed)}", _fixes(needed))
+    for_others = (
+        replace(lack, what=f"{lack.what} for the recipe {each.name}") for each in recipes for lack in lacks[each]
+    )
+    fixes = _fixes([*for_others, *advice])
 
     task: BuildTask = {
         "request": _tiny_request(device),

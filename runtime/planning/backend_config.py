@@ -1,11 +1,12 @@
 """Works out, once for each sampler run, what each backend can do on a device."""
 
 from dataclasses import dataclass, replace
+from typing import Protocol, runtime_checkable
 
 import torch
 
 from ... import backends
-from ...backends import Recipe
+from ...backends import Missing, Recipe
 from ...contract.card import Card, describe_card, typical_card
 from ..artifacts.cache import GB
 from ..artifacts.history import Circumstances
@@ -16,6 +17,12 @@ from ..settings import Settings
 from .ladder import ladder
 
 _EVERY_REGION = "The model"
+
+
+@runtime_checkable
+class _Tuning(Protocol):
+    def probe_tuning(self) -> list[Missing]:
+        """What a backend needs for its recipes' `tuning` flags, beyond what `probe` looks for."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,8 @@ class BackendConfig:
     """Why nothing can be built. What the cache holds may still run."""
     card: Card | None = None
     """What the recipes that can build without the card are told of it. None if all are to build on the device."""
+    missing: tuple[Missing, ...] = ()
+    """What would have to be installed for it not to be `unavailable`."""
 
 
 def backend_configs(settings: Settings, node: NodeOptions, device: torch.device) -> list[BackendConfig]:
@@ -84,13 +93,15 @@ def _config(settings: Settings, node: NodeOptions, name: str, device: torch.devi
 
     card = _described_card(settings, device, is_tuned=bool(tuning)) if recipes[0].builds_without_card else None
     built_for = card_device(device) if card else device
-    usable = [recipe for recipe in recipes if not backend.probe(built_for, recipe.name)]
+    for_tuning = backend.probe_tuning() if tuning and isinstance(backend, _Tuning) else []
+    usable = [recipe for recipe in recipes if not (for_tuning or backend.probe(built_for, recipe.name))]
     config = BackendConfig(
         name, device, usable, parts, circumstances, shapes, settings.target, recipes[0].calls_back, card=card
     )
     if usable:
         return config
-    missing = backend.probe(built_for, recipes[0].name)
+    missing = (*backend.probe(built_for, recipes[0].name), *for_tuning)
     cause = f"this machine lacks {' and '.join(lack.what for lack in missing)}"
     advice = "\n".join(["To install:", *dict.fromkeys(lack.fix for lack in missing)])
-    return replace(config, unavailable=Failure("unavailable", name, _EVERY_REGION, "probe", cause, advice))
+    failure = Failure("unavailable", name, _EVERY_REGION, "probe", cause, advice)
+    return replace(config, unavailable=failure, missing=missing)

@@ -66,8 +66,20 @@ class CallPlanner:
             )
         if isinstance(plan, Eager):
             patches = patch_names(self._site.options)
-            return replace(plan, applies=lambda options: patch_names(options) == patches)
+            return replace(self._with_what_to_install(plan), applies=lambda options: patch_names(options) == patches)
         return plan
+
+    def _with_what_to_install(self, plan: Eager) -> Eager:
+        """However another backend fares in its place, the user learns what the likeliest one lacks."""
+        likeliest = self._configs[0]
+        lack = likeliest.unavailable
+        if lack is None or not likeliest.missing or plan.failure is lack or self._misses is not None:
+            return plan
+        # The text goes on after the command, which would otherwise be copied with a full stop.
+        hint = f"{likeliest.name} cannot be tried: {lack.cause}. {lack.remedy}\nIt is usually the fastest backend"
+        if plan.failure:
+            return Eager.after(replace(plan.failure, advice=f"{plan.failure.remedy}\n{hint}."))
+        return replace(plan, reason=f"{plan.reason}, and {hint}")
 
     def _has_won(self, rival: Candidate) -> bool:
         if rival.is_exact_twin and not self._site.is_usual_size:
@@ -210,8 +222,8 @@ class CallPlanner:
         if timed[best] >= _WORTH_USING:
             return self._adopt(best, ready[best], timed[best])
         reason, likeliest = f"{best.config.name} was not faster than eager", self._configs[0]
-        if lack := likeliest.unavailable:
-            reason += f", and {likeliest.name} cannot be tried: {lack.cause}. {lack.remedy.rstrip('.')}"
+        if (lack := likeliest.unavailable) and not likeliest.missing:
+            reason += f", and {likeliest.name} cannot be tried: {lack.cause}"
         return Eager(reason, speedup=timed[best])
 
     def _adopt(self, candidate: Candidate, artifact: Artifact, speedup: float | None) -> Plan:

@@ -12,7 +12,7 @@ from locations import PACK_ROOT, WINE
 from .python import install_packages, install_python
 from .wine import find_wine
 
-# The others need a C++ compiler, a browser or Triton, and Wine has none of them.
+# The others need a C++ compiler, a browser or a CUDA build of torch, and Wine has none of them.
 FOLDERS = ("watchdog", "store", "cli", "windows")
 # Wine's own copies lack functions that torch calls, so those that come with Python go first.
 _RUNTIME_LIBRARIES = "ucrtbase,msvcp140,vcruntime140,vcruntime140_1=n,b"

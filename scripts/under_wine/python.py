@@ -10,6 +10,8 @@ from bootstrap import TORCH, TORCHAUDIO
 
 # That of ComfyUI's portable build.
 VERSION = "3.13"
+# The release that goes with the pinned torch.
+TRITON = "triton-windows==3.8.*"
 
 
 def install_python(folder: Path) -> Path:
@@ -31,7 +33,7 @@ def install_python(folder: Path) -> Path:
 
 
 def install_packages(host_python: str, python: Path, packages: Sequence[str]) -> None:
-    wanted = "\n".join([*TORCH, *packages, TORCHAUDIO])
+    wanted = "\n".join([*TORCH, TRITON, *packages, TORCHAUDIO])
     record = python.with_name("installed.txt")
     if record.is_file() and record.read_text(encoding="utf-8") == wanted:
         return
@@ -39,6 +41,6 @@ def install_packages(host_python: str, python: Path, packages: Sequence[str]) ->
     subprocess.run([host_python, "-m", "pip", "install", "--quiet", "uv"], check=True)
     install = [host_python, "-m", "uv", "pip", "install", "--python", host_python, "--python-platform", "windows"]
     install += ["--python-version", VERSION, "--target", str(python.parent / "Lib" / "site-packages")]
-    subprocess.run([*install, *TORCH, *packages], check=True)
+    subprocess.run([*install, *TORCH, TRITON, *packages], check=True)
     subprocess.run([*install, "--no-deps", TORCHAUDIO], check=True)
     record.write_text(wanted, encoding="utf-8")

@@ -13,6 +13,8 @@ import torch
 from comfyui_kiln.backends import UnsupportedError
 from comfyui_kiln.backends.inductor import toolchain, triton_release
 from comfyui_kiln.backends.inductor.backend import BACKEND
+from comfyui_kiln.runtime.diagnostics.doctor import examine, to_install
+from comfyui_kiln.runtime.settings import Settings
 
 CUDA = torch.device("cuda", 0)
 PYTHON = f"python{sys.version_info.major}{sys.version_info.minor}"
@@ -67,8 +69,9 @@ def test_the_table_agrees_with_what_this_torch_requires():
     assert known == required
 
 
-def test_the_portable_build_is_told_how_to_get_pythons_headers_and_library(portable, tmp_path, monkeypatch):
-    headers, library = BACKEND.probe(CUDA, "wrapper")
+def test_only_for_tuning_is_the_portable_build_told_to_get_pythons_headers_and_library(portable, tmp_path, monkeypatch):
+    assert BACKEND.probe(CUDA, "wrapper") == []
+    headers, library = BACKEND.probe_tuning()
     assert "Python.h" in headers.what and f"libs/{PYTHON}.lib" in library.what
     install, *copies = headers.fix.splitlines()
     assert install.startswith("winget install") and library.fix == headers.fix
@@ -76,14 +79,24 @@ def test_the_portable_build_is_told_how_to_get_pythons_headers_and_library(porta
 
     for name in ("include/Python.h", f"libs/{PYTHON}.lib"):
         touch(tmp_path / "PROGRAMFILES" / PYTHON.capitalize() / name)
-    copy_headers, copy_library = BACKEND.probe(CUDA, "wrapper")[0].fix.splitlines()
+    copy_headers, copy_library = BACKEND.probe_tuning()[0].fix.splitlines()
     subprocess.run(copy_headers, shell=True, check=True)
     touch(portable / "triton" / "runtime" / "tcc" / "lib" / f"{PYTHON}.def")
-    assert BACKEND.probe(CUDA, "wrapper") == []
+    assert BACKEND.probe_tuning() == []
     monkeypatch.setenv("CC", "cl")
-    assert [lack.what for lack in BACKEND.probe(CUDA, "wrapper")] == [library.what]
+    assert [lack.what for lack in BACKEND.probe_tuning()] == [library.what]
     subprocess.run(copy_library, shell=True, check=True)
-    assert BACKEND.probe(CUDA, "wrapper") == []
+    assert BACKEND.probe_tuning() == []
+
+
+def test_without_triton_the_panel_and_the_doctor_give_one_command(portable, tmp_path, monkeypatch):
+    assert to_install(Settings(), CUDA) == []
+    monkeypatch.setattr(toolchain, "_find_triton", lambda: None)
+    (missing,) = to_install(Settings(), CUDA)
+    (command,) = missing.fix.splitlines()
+    assert "pip install" in command and "triton-windows" in command
+    assert examine(Settings(), tmp_path, CUDA, "inductor").fixes == (f"Triton:\n{command}",)
+    assert to_install(Settings(mode="cache-only"), CUDA) == []
 
 
 def test_a_card_that_triton_does_not_serve_is_named(monkeypatch):

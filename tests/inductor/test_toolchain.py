@@ -50,13 +50,20 @@ def test_a_wrong_cxx_is_named(install, monkeypatch):
     assert lacking(CPU, "wrapper") == ["the C++ compiler that CXX names (absent++)"]
 
 
-def test_the_cuda_wrapper_needs_only_what_triton_does(install, monkeypatch):
-    assert lacking(CUDA, "wrapper") == ["a C compiler (gcc), which Triton needs"]
-    install("gcc")
+def test_on_nvidia_the_wrapper_needs_only_triton(install, monkeypatch):
+    monkeypatch.setattr(toolchain, "_find_python_header", lambda: None)
     assert lacking(CUDA, "wrapper") == []
-    assert lacking(CUDA, "aoti") == ["a C++ compiler (g++)", "the CUDA Toolkit (nvcc)"]
     monkeypatch.setattr(toolchain, "_find_triton", lambda: None)
     assert lacking(CUDA, "wrapper") == ["Triton"]
+
+
+def test_what_starts_tritons_driver_needs_a_c_compiler(install, monkeypatch):
+    assert [missing.what for missing in BACKEND.probe_tuning()] == ["a C compiler (gcc) for effort=high"]
+    assert lacking(CUDA, "aoti") == ["a C compiler (gcc)", "a C++ compiler (g++)", "the CUDA Toolkit (nvcc)"]
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    assert lacking(CUDA, "wrapper") == ["a C compiler (gcc)"]
+    install("gcc")
+    assert lacking(CUDA, "wrapper") == BACKEND.probe_tuning() == []
 
 
 def test_installing_or_updating_the_compiler_changes_the_toolchain_but_not_the_key(install):

@@ -1,4 +1,4 @@
-// The switch for all workflows, one card for each model, and the last run's report.
+// The switch for all workflows, what is still to be installed, one card for each model, and the last run's report.
 
 import { card, element, keyedList, row, setText, text } from "../dom.js";
 import { counted } from "./format.js";
@@ -6,6 +6,10 @@ import { createSection } from "./section.js";
 import { get, post } from "./server.js";
 
 const IDLE_SHOWN = 4;
+
+function missingCard({ what, fix }) {
+  return card(text("kiln-failed", `Kiln's fastest backend needs ${what}. To install:`), element("pre", {}, fix));
+}
 
 export function createModels() {
   const section = createSection("Models");
@@ -16,6 +20,9 @@ export function createModels() {
     await post(`apply/${toggle.checked ? "everywhere" : "nodes"}`).finally(() => switches++);
   });
   section.heading.after(element("label", { className: "kiln-switch" }, toggle, "Use Kiln in every workflow"));
+  const missingList = element("ul");
+  section.list.before(missingList);
+  const showMissing = keyedList(missingList, JSON.stringify, missingCard);
   const report = element("pre");
   const reportBox = element("details", {}, element("summary", {}, "Last run's report"), report);
   section.root.append(reportBox);
@@ -38,11 +45,12 @@ export function createModels() {
 
   async function refresh({ settings }) {
     const seen = switches;
-    const { models, report: lastReport, apply, is_locked } = await get("models");
+    const { models, report: lastReport, missing, apply, is_locked } = await get("models");
     // An answer from before the switch moved must not move it back. The count is odd while a choice is on its way.
     if (seen === switches && seen % 2 === 0) toggle.checked = apply === "everywhere";
     toggle.disabled = is_locked;
     section.summarise(is_locked ? `The setting apply is fixed by ${settings.apply.origin}.` : "");
+    showMissing(missing);
     show(models.filter((model, index) => model.open_jobs || index < IDLE_SHOWN));
     setText(report, lastReport);
     reportBox.hidden = !lastReport;
