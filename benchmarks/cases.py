@@ -47,8 +47,35 @@ CONTENDERS = {
         replace(_kiln(FLOATS, "inductor"), loads_floats=True),
     )
 }
+LABELS = {
+    "eager": "eager",
+    "inductor": "Kiln inductor",
+    "defaults": "Kiln defaults",
+    "iree": "Kiln iree",
+    "tensorrt": "Kiln tensorrt",
+    "auto": "Kiln auto",
+    "dynamic": "Kiln inductor, dynamic",
+    "high": "Kiln inductor, high effort",
+    "draft": "Kiln inductor, drafts only",
+    "int8": "Kiln inductor, int8",
+    "floats": "Kiln inductor, on the bf16 file",
+    "core": "TorchCompileModel",
+    "openvino": "OpenVINO",
+}
 _PACKINGS = ("scaledfp8", "int8", "convrot", "q4k")
 _PEERS = (DEFAULTS, CORE, "openvino", "iree", "tensorrt", "high")
+
+
+@dataclass(frozen=True)
+class Published:
+    """A model at the depth of its published checkpoint, from a file that holds only the first blocks of each stack."""
+
+    title: str
+    architecture: str
+    """Its name in `checkpoints.ARCHITECTURES`."""
+    weights_gb: float
+    working_gb: float
+    """An estimate of the VRAM that a step needs beside the weights."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +91,12 @@ class Case:
     size: int = 0
     steps: int = 0
     """A size and a number of steps of its own, in place of the command's."""
+    tokens: int | None = None
+    frames: int | None = None
+    published: Published | None = None
+    """It takes the place of `model`, which then gives only the dtype and the sampler's settings."""
+    lowered_to: str | None = None
+    """Kiln's `precision`. Eager keeps the model's own."""
     times_starts: bool = False
     """Whether to time the first picture after a restart and at a new size too."""
     is_vae: bool = False
@@ -76,6 +109,22 @@ class Case:
     has_one_thread: bool = False
     is_mocked: bool = False
     """It runs on the mock card with kernels that do nothing, so all of its time is the host's."""
+
+    @property
+    def runs_only_when_named(self) -> bool:
+        return self.is_mocked or self.published is not None
+
+    @property
+    def published_model(self) -> Published:
+        if self.published is None:
+            raise ValueError(f"{self.model} is one of the seeded models.")
+        return self.published
+
+    def with_test_model(self) -> "Case":
+        if self.published is None:
+            return replace(self, model=self.test_model)
+        tiny = Published(f"Tiny {self.published.title}", f"tiny-{self.published.architecture}", 0.0, 0.15)
+        return replace(self, published=tiny, size=64, steps=4, tokens=16, frames=self.frames and 5)
 
     def suits_cpu(self, *, has_bf16: bool) -> bool:
         # With emulated bf16 convolutions, one eager step of the SDXL slice takes over ten minutes.
@@ -100,6 +149,31 @@ def _mocked(model: str, file_dtype: str) -> Case:
     return Case(model, model, None, (CORE,), DEFAULTS, size=128, steps=20, file_dtype=file_dtype, is_mocked=True)
 
 
+def _published(model: str, published: Published, size: int, steps: int, tokens: int = 77) -> Case:
+    return Case(model, model, None, (INDUCTOR, CORE), DEFAULTS, size, steps, tokens, published=published)
+
+
+def _wan(title: str, weights_gb: float, working_gb: float = 1.2) -> Case:
+    return replace(_published("wan", Published(title, "wan", weights_gb, working_gb), 480, 7, tokens=512), frames=33)
+
+
+def _without_core(case: Case, **changes: Any) -> Case:
+    return replace(case, visitors=(INDUCTOR,), **changes)
+
+
+# What the check of a card times, most valuable first.
+PUBLISHED = {
+    "flux": _published("flux", Published("Flux dev", "flux", 22.2, 2.0), 1024, 7, tokens=256),
+    "sd15": _published("sd15", Published("SD 1.5", "sd15", 1.6, 0.7), 512, 20),
+    "sdxl": _published("sdxl", Published("SDXL", "sdxl", 4.8, 1.5), 1024, 8),
+    "wan": _wan("Wan 1.3B", 2.6),
+    "vae": _without_core(_published("sd15", Published("VAE decode", "vae", 0.2, 5.0), 1024, 1), is_vae=True),
+    # On the small Wan, so that they fit every card and the time that is left.
+    "int8": _without_core(_wan("Wan 1.3B with precision=int8", 2.6, 2.5), lowered_to="int8"),
+    "convrot": _without_core(_wan("Wan 1.3B from an int8 file", 1.4), packing="convrot"),
+    "fp8": _without_core(_wan("Wan 1.3B from a scaled fp8 file", 1.4), packing="scaledfp8"),
+    "gguf": _without_core(_wan("Wan 1.3B from Q4_K", 0.9), packing="q4k"),
+}
 CASES = {
     "sd15-fp32": Case(
         "sd15-full", "sd15", "fp32", (*_PEERS, "dynamic", "auto", "draft"), times_starts=True, has_convolutions=True
@@ -117,4 +191,5 @@ CASES = {
     "mock-wan": _mocked("wan-narrow", "fp16"),
     "mock-wan-bf16": _mocked("wan-narrow", "bf16"),
     "vae-fp32": Case("sd15", "sd15", "fp32", ("iree", "tensorrt"), is_vae=True, has_convolutions=True),
+    **{f"published-{name}": case for name, case in PUBLISHED.items()},
 }

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from cases import CASES, CONTENDERS, CORE, DEFAULTS, EAGER, FLOATS, INDUCTOR, Case, Contender
-from harness import ComfyServer, RenderError, ServerError, has_gpu, relative_error
+from checkpoints import ensure_files
+from harness import MODELS_FOLDER, ComfyServer, RenderError, ServerError, has_gpu, relative_error
 from mocked import MockCard
-from runner import NODES, Render, Runner
+from runner import NODE_PACKS, Render, Runner
 
 _NEW_WIDTH = 64
 _QUIET_RUNS_OF_AUTO = 5
@@ -99,6 +100,10 @@ class _Side:
         self.renders: list[Render] = []
         self._contender, self._case, self._settings = contender, case, settings
         self._folder = scratch / contender.name
+        # The files of published models take gigabytes, and go with the case.
+        self._models = scratch / "models" if case.published else MODELS_FOLDER
+        if case.published:
+            ensure_files(case, self._models)
         self._card = MockCard(self._folder / "card", values=False) if case.is_mocked else None
         self.runner = self._start()
 
@@ -109,7 +114,15 @@ class _Side:
             env["OMP_NUM_THREADS"] = "1"
         has_kiln = self._contender.kiln is not None
         flags = self._case.flags(keeps_on_card=has_gpu() and not self._settings.paged)
-        server = ComfyServer(self._folder, flags=flags, env=env, kiln=has_kiln, extra_packs=[NODES], card=self._card)
+        server = ComfyServer(
+            self._folder,
+            flags=flags,
+            env=env,
+            kiln=has_kiln,
+            extra_packs=NODE_PACKS,
+            models=self._models,
+            card=self._card,
+        )
         return Runner(self._contender, self._case, server)
 
     def stop(self) -> None:
@@ -213,8 +226,8 @@ def measure(name: str, settings: Settings, kept: Path | None = None) -> Measurem
 
 
 def _as_asked(case: Case, settings: Settings) -> Case:
-    model = case.test_model if settings.test_models else case.model
-    return replace(case, model=model, size=case.size or settings.size, steps=case.steps or settings.steps)
+    case = case.with_test_model() if settings.test_models else case
+    return replace(case, size=case.size or settings.size, steps=case.steps or settings.steps)
 
 
 def _count_flops(eager: Runner, measurement: Measurement) -> None:

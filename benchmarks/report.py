@@ -6,24 +6,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from cases import CASES, DispatchTimes
+from cases import CASES, LABELS, DispatchTimes
 from locations import PACK_ROOT
 from measure import Figures, Measurement, Settings
 
-_LABELS = {
-    "inductor": "Kiln inductor",
-    "defaults": "Kiln defaults",
-    "iree": "Kiln iree",
-    "tensorrt": "Kiln tensorrt",
-    "auto": "Kiln auto",
-    "dynamic": "Kiln inductor, dynamic",
-    "high": "Kiln inductor, high effort",
-    "draft": "Kiln inductor, drafts only",
-    "int8": "Kiln inductor, int8",
-    "floats": "Kiln inductor, on the bf16 file",
-    "core": "TorchCompileModel",
-    "openvino": "OpenVINO",
-}
 _COLUMNS = (
     *("Case", "Contender", "s/step", "Against eager", "Kiln's lead", "Whole prompt"),
     *("Of peak", "Memory", "Error", "Cold start"),
@@ -64,7 +50,7 @@ def write_results(
 
 
 def _label(row: Figures) -> str:
-    return _LABELS.get(row.name, row.name)
+    return LABELS[row.name]
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

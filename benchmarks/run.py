@@ -10,7 +10,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
 from bootstrap import enter_environment
-from cases import CASES, CONTENDERS, DISPATCH, EAGER, INDUCTOR, DispatchTimes
+from cases import CASES, CONTENDERS, DISPATCH, EAGER, DispatchTimes
 from locations import GENERATED
 
 # Installed without what it lists: numpy is there already, and its telemetry is not wanted.
@@ -25,7 +25,7 @@ def positive(text: str) -> int:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    visitors = [name for name in CONTENDERS if name not in (EAGER, INDUCTOR)]
+    visitors = [name for name in CONTENDERS if name != EAGER]
     parser.add_argument("--cases", nargs="+", choices=[DISPATCH, *CASES], help="default: all that suit the device")
     parser.add_argument("--beside", nargs="*", choices=visitors, help="who joins eager and Kiln (default: all)")
     parser.add_argument("--rounds", type=positive, default=3, help="timed renders for each ratio (default: 3)")
@@ -65,7 +65,7 @@ def main() -> None:
         arguments.size, steps, arguments.rounds, arguments.test_models, arguments.beside, arguments.paged
     )
     suitable = (name for name, case in CASES.items() if has_gpu() or case.suits_cpu(has_bf16=cpu_has_bf16()))
-    names = arguments.cases or [DISPATCH, *(name for name in suitable if not CASES[name].is_mocked)]
+    names = arguments.cases or [DISPATCH, *(name for name in suitable if not CASES[name].runs_only_when_named)]
     if any(CASES[name].is_mocked for name in names if name != DISPATCH) and (reason := missing_requirement()):
         raise SystemExit(f"Cannot run these cases: {reason}.")
     dispatch_us: DispatchTimes = {}

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from cases import Case, Contender
-from harness import ComfyServer, Graph, Result, compiled_share, has_gpu, job_failures, workflow
+from checkpoints import file_name
+from harness import ComfyServer, Graph, ModelNode, Result, add_node, compiled_share, has_gpu, job_failures, workflow
 from harness.graphs import vae_workflow
 
-NODES = Path(__file__).with_name("benchmark_nodes.py")
+NODE_PACKS = [Path(__file__).with_name(name) for name in ("benchmark_nodes.py", "published_nodes.py")]
+_LORA_STRENGTH = 2.0
 _UNTIMED_SEED = 1 << 20
 _POLL_S = 0.25
 
@@ -35,28 +37,45 @@ class Render:
 
 
 class Runner:
-    def __init__(self, contender: Contender, case: Case, server: ComfyServer) -> None:
+    """Several can share a server. With `has_lora`, which needs a published model, that comes before the contender."""
+
+    def __init__(self, contender: Contender, case: Case, server: ComfyServer, *, has_lora: bool = False) -> None:
         self.contender, self.case, self.server = contender, case, server
+        self._has_lora = has_lora
         self._untimed_seeds = itertools.count(_UNTIMED_SEED)
 
     def graph(self, steps: int = 1, seed: int = 0, *, wider: int = 0, counts_flops: bool = False) -> Graph:
         case, contender = self.case, self.contender
         if case.is_vae:
-            return vae_workflow(case.model, "VAEDecode", size=case.size, kiln=contender.kiln)
+            graph = vae_workflow(case.model, "VAEDecode", size=case.size, kiln=contender.kiln)
+            if case.published:
+                add_node(graph, "loader", "VAELoader", vae_name=file_name(case))
+            return graph
         node = ("HarnessCountFlops", {}) if counts_flops else contender.node
         graph = workflow(
             case.model,
             size=(case.size + wider, case.size),
             steps=steps,
             seed=seed,
+            tokens=case.tokens,
+            frames=case.frames,
             checkpoint_dtype=None if contender.loads_floats or counts_flops else case.packing or case.file_dtype,
             kiln=contender.kiln,
-            options=contender.options,
-            before=case.model_nodes(on_gpu=has_gpu()),
+            options={"precision": case.lowered_to} if case.lowered_to and contender.kiln else contender.options,
+            before=[*case.model_nodes(on_gpu=has_gpu()), *self._loras()],
             after=[node] if node else [],
         )
-        graph["loader"]["inputs"]["weight_dtype"] = case.weight_dtype
+        if case.published:
+            loader = "HarnessGgufLoader" if case.packing == "q4k" else "BenchmarkLoadRepeated"
+            add_node(graph, "loader", loader, unet_name=file_name(case))
+        else:
+            graph["loader"]["inputs"]["weight_dtype"] = case.weight_dtype
         return graph
+
+    def _loras(self) -> list[ModelNode]:
+        if not self._has_lora:
+            return []
+        return [("LoraLoaderModelOnly", {"lora_name": file_name(self.case), "strength_model": _LORA_STRENGTH})]
 
     def render(self, graph: Graph) -> Render:
         before = self._status()
@@ -73,14 +92,18 @@ class Runner:
             has_built=after.get("compiles") != before.get("compiles"),
         )
 
+    def build(self, steps: int, alone: Alone) -> bool:
+        """Renders once, and waits for the jobs that this gave Kiln. Returns whether there were any."""
+        earlier = {job["id"] for job in self._jobs()}
+        self.render(self.graph(steps, next(self._untimed_seeds)))
+        self.settle(alone)
+        return any(job["id"] not in earlier for job in self._jobs())
+
     def warm_up(self, steps: int, quiet_runs: int = 1, alone: Alone = contextlib.nullcontext) -> None:
         """Renders until that many runs in a row have given Kiln no job."""
         quiet = 0
         while quiet < quiet_runs:
-            earlier = {job["id"] for job in self._jobs()}
-            self.render(self.graph(steps, next(self._untimed_seeds)))
-            self.settle(alone)
-            quiet = quiet + 1 if all(job["id"] in earlier for job in self._jobs()) else 0
+            quiet = 0 if self.build(steps, alone) else quiet + 1
 
     def settle(self, alone: Alone = contextlib.nullcontext) -> None:
         """Waits for Kiln's jobs. Its timings decide what `auto` keeps, so they get the machine to themselves."""

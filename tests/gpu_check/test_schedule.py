@@ -11,7 +11,7 @@ from locations import PACK_ROOT
 
 PRELUDE = f"""
 import pathlib, subprocess, sys, time
-sys.path.insert(0, {str(PACK_ROOT / "scripts")!r})
+sys.path.insert(0, {str(PACK_ROOT / "benchmarks")!r})
 from card_check.turns import turn
 own = pathlib.Path(sys.argv[1])
 beats = own.parent / "beats"

@@ -1,8 +1,7 @@
-"""The node pack of the check's servers. ComfyUI imports it; the check does not."""
+"""A node pack for the models of published size: their loader, and a way to run short of VRAM."""
 
 import json
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,6 @@ import comfy.model_management
 import comfy.sd
 import comfy.utils
 import folder_paths
-import nodes
 import torch
 from aiohttp import web
 from server import PromptServer
@@ -33,7 +31,7 @@ def _load_repeated(path: str, **options: Any) -> Any:
 class LoadRepeated:
     """UNETLoader for a file that holds only the first blocks of each stack. Each block gets VRAM of its own."""
 
-    CATEGORY = "card check"
+    CATEGORY = "benchmark"
     FUNCTION = "load"
     RETURN_TYPES = ("MODEL",)
 
@@ -48,7 +46,7 @@ class LoadRepeated:
 class HoldMemory:
     """Imitates a small card: takes all of the free VRAM but `leave_gb`, until the server ends."""
 
-    CATEGORY = "card check"
+    CATEGORY = "benchmark"
     FUNCTION = "hold"
     RETURN_TYPES = ()
     OUTPUT_NODE = True
@@ -68,27 +66,7 @@ class HoldMemory:
         return ()
 
 
-class TimedDecode:
-    """VAEDecode several times over. The time of a whole prompt would mostly be that of saving the picture."""
-
-    CATEGORY = "card check"
-    FUNCTION = "decode"
-    RETURN_TYPES = ("IMAGE",)
-
-    @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"vae": ("VAE",), "samples": ("LATENT",), "repeats": ("INT", {"min": 1})}}
-
-    def decode(self, vae: Any, samples: Any, repeats: int) -> dict[str, Any]:
-        seconds = []
-        for _ in range(repeats):
-            started = time.perf_counter()
-            pictures = nodes.VAEDecode().decode(vae, samples)[0].cpu()
-            seconds.append(time.perf_counter() - started)
-        return {"ui": {"seconds": seconds}, "result": (pictures.float(),)}
-
-
-@PromptServer.instance.routes.get("/card_check/state")
+@PromptServer.instance.routes.get("/benchmark/state")
 async def _state(_: web.Request) -> web.Response:
     """How much of the model that ran last is on the card, and how many graphs torch.compile has made."""
     # ComfyUI drops a model after its prompt when RAM runs short.
@@ -104,7 +82,6 @@ async def _state(_: web.Request) -> web.Response:
 
 
 NODE_CLASS_MAPPINGS = {
-    "CardCheckHoldMemory": HoldMemory,
-    "CardCheckLoadRepeated": LoadRepeated,
-    "CardCheckTimedDecode": TimedDecode,
+    "BenchmarkHoldMemory": HoldMemory,
+    "BenchmarkLoadRepeated": LoadRepeated,
 }

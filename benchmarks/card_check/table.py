@@ -5,14 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cases import CORE, DEFAULTS, EAGER, INDUCTOR, LABELS, Case
 from harness import relative_error
 
-from .cases import Case
-from .figures import CORE, EAGER, KILN, PLAIN, SETTINGS, Figure
+from .figures import PLAIN, SETTINGS, Figure
 from .schedule import FAILED, PASSED, Part
 
 LEAST_LORA_CHANGE = 0.01
-_HEADER = ("Case", "Setting", "Contender", "ms/step", "Against eager", "Error", "Compiled", "On card", "Result")
+_HEADER = (
+    *("Case", "Setting", "Contender", "First prompt", "Later prompts", "Step"),
+    *("Error", "Compiled", "On card", "Result"),
+)
+_KILNS = (DEFAULTS, INDUCTOR)
 _LONGEST_CELL = 200
 _ROUNDED_TO_8_BITS = 0.1
 
@@ -42,14 +46,19 @@ def make_table(cases: Mapping[str, Case], figures: Sequence[Figure], parts: Sequ
         passed = sum(part.outcome == PASSED for part in tests)
         rows.append(_remark("GPU tests", f"{passed} of {len(tests)} passed"))
     for name, case in cases.items():
-        allowed = max(tolerance, _ROUNDED_TO_8_BITS) if case.packing or case.precision == "int8" else tolerance
+        allowed = max(tolerance, _ROUNDED_TO_8_BITS) if case.packing or case.lowered_to else tolerance
         for setting in SETTINGS:
             eager, bare = found.get((name, setting, EAGER)), found.get((name, PLAIN, EAGER))
-            for contender in (EAGER, CORE, KILN):
+            for contender in (EAGER, CORE, *_KILNS):
                 if figure := found.get((name, setting, contender)):
-                    rows.append([case.label, setting, contender, *_judge(figure, eager, bare, allowed)])
+                    rows.append([_label(case), setting, LABELS[contender], *_judge(figure, eager, bare, allowed)])
     rows += [_remark(part.title, f"{part.outcome}: {part.detail}") for part in parts if part.outcome != PASSED]
     return Table(rows)
+
+
+def _label(case: Case) -> str:
+    size = f"{case.size}×{case.size}" + (f"×{case.frames}" if case.frames else "")
+    return f"{case.published_model.title}, {size}" + ("" if case.is_vae else f", {case.steps} steps")
 
 
 def _remark(subject: str, result: str) -> list[str]:
@@ -63,7 +72,9 @@ def _judge(figure: Figure, eager: Figure | None, bare: Figure | None, tolerance:
     change = relative_error(eager.result, bare.result) if eager and bare and eager is not bare else None
     if not np.isfinite(figure.result).all():
         problems.insert(0, "the result is not finite")
-    if figure.compiled == 0:
+    if figure.compiled == 0 and figure.contender == DEFAULTS:
+        remark = "ok, but it stayed uncompiled"
+    elif figure.compiled == 0:
         problems.insert(0, "no compiled code ran")
     if figure is eager and change is not None:
         remark = f"ok, the LoRA changes {change:.0%}"
@@ -71,16 +82,24 @@ def _judge(figure: Figure, eager: Figure | None, bare: Figure | None, tolerance:
             problems.append("the LoRA changes nothing")
     # A result that is not far closer to eager's than to the one without the LoRA says nothing about the LoRA.
     if error is not None and not error <= min(tolerance, tolerance if change is None else change / 3):
-        if figure.contender == KILN:
+        if figure.contender in _KILNS:
             problems.append("differs from eager")
         remark = "differs from eager"
     if eager is None:
         remark = "eager was not measured"
     return [
-        f"{figure.seconds * 1000:.1f}",
-        f"{eager.seconds / figure.seconds:.2f}×" if eager and figure.compiled != 0 else "",
+        *_times(figure, None if figure is eager else eager),
         "" if error is None else f"{error:.0e}",
-        f"{figure.compiled:.0%}" if figure.contender == KILN else "",
+        f"{figure.compiled:.0%}" if figure.contender in _KILNS else "",
         "" if figure.on_card is None else f"{figure.on_card:.0%}",
         f"{FAILED}: {'; '.join(problems)}" if problems else remark,
     ]
+
+
+def _times(figure: Figure, eager: Figure | None) -> list[str]:
+    """Each with its speed against eager's."""
+    cells = []
+    for field in ("first_prompt_seconds", "later_prompt_seconds", "step_seconds"):
+        seconds = getattr(figure, field)
+        cells.append(f"{1000 * seconds:.1f} ms" + (f", {getattr(eager, field) / seconds:.2f}×" if eager else ""))
+    return cells

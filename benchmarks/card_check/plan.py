@@ -8,16 +8,18 @@ from itertools import groupby, zip_longest
 from math import inf
 from pathlib import Path
 
+from cases import CORE, DEFAULTS, EAGER, INDUCTOR, PUBLISHED
 from locations import PACK_ROOT
 
-from .cases import FULL, QUANTISED, TINY, VAE
-from .figures import CORE, KILN, LORA, PLAIN, SETTINGS, SHORT
-from .measure import Timing
+from .figures import LORA, PLAIN, SETTINGS, SHORT
 from .schedule import SKIPPED, Part, Room
+from .timing import Timing, checked_case
 
 TESTS = "tests"
 GPU_TESTS = "tests/gpu"
-PRETENDED_CARD_TEST = "tests/card/test_recipe.py::test_one_artifact_serves_other_sizes"
+PRETENDED_TESTS = f"{GPU_TESTS}/test_card.py::test_one_setting_turns_graphs_off"
+# Eager is the reference of all others.
+_WITH_KILN = (EAGER, DEFAULTS, INDUCTOR)
 
 # Estimates, for a process with torch and a CUDA context. Kiln's worker is a second one.
 _PROCESS_RAM_GB = 2.5
@@ -28,17 +30,18 @@ _TEST_NEEDS = Room(cores=1, ram_gb=7, vram_gb=3.5)
 def plan(cases: Sequence[str], tests: Sequence[str], room: Room, folder: Path, *, pretend: bool) -> list[Part]:
     """Parts that this machine cannot run come back as skipped."""
 
-    def timing(case: str, contender: str, settings: Sequence[str]) -> Part:
-        return _timing_part(Timing(case, contender, settings, pretend), room, folder)
+    def timing(case: str, contenders: Sequence[str], settings: Sequence[str]) -> Part:
+        return _timing_part(Timing(case, contenders, settings, pretend), room, folder)
 
     test_parts = [_test_part(index, test, folder, pretend) for index, test in enumerate(_widest_first(tests))]
-    kiln = [timing(case, KILN, (PLAIN,) if case in (VAE, *QUANTISED) else SETTINGS) for case in cases]
-    # Core has no node for a VAE. Its parts start with the smallest, since one that finds no room holds up the rest.
-    models = sorted((case for case in cases if case not in (VAE, *QUANTISED)), key=lambda case: FULL[case].weights_gb)
+    main = [case for case in cases if CORE in PUBLISHED[case].visitors]
+    kiln = [timing(case, _WITH_KILN, SETTINGS if case in main else (PLAIN,)) for case in cases]
+    # Core's parts start with the smallest, since one that finds no room holds up the rest.
+    main.sort(key=lambda case: PUBLISHED[case].published_model.weights_gb)
     if pretend:
-        return [*test_parts, *kiln, *(timing(case, CORE, SETTINGS) for case in models)]
-    core = [timing(case, CORE, (PLAIN, LORA)) for case in models]
-    short = [timing(case, CORE, (SHORT,)) for case in reversed(models)]
+        return [*test_parts, *kiln, *(timing(case, (CORE,), (PLAIN, LORA)) for case in main)]
+    core = [timing(case, (CORE,), (PLAIN, LORA)) for case in main]
+    short = [timing(case, (CORE,), (SHORT,)) for case in reversed(main)]
     return [*test_parts[:1], *kiln, *core, *test_parts[1:], *short]
 
 
@@ -56,16 +59,17 @@ def _test_part(index: int, test: str, folder: Path, pretend: bool) -> Part:
 
 
 def _timing_part(timing: Timing, room: Room, folder: Path) -> Part:
-    case = (TINY if timing.pretend else FULL)[timing.case]
-    is_kiln, is_short = timing.contender == KILN, timing.settings[0] == SHORT
+    model = checked_case(timing.case, pretend=timing.pretend).published_model
+    is_kiln, is_short = CORE not in timing.contenders, timing.settings[0] == SHORT
+    compiler = "Kiln" if is_kiln else "TorchCompileModel"
     processes = 2 if is_kiln else 1
-    vram_gb = 0 if timing.pretend else case.weights_gb + case.working_gb + processes * _PROCESS_VRAM_GB
+    vram_gb = 0 if timing.pretend else model.weights_gb + model.working_gb + processes * _PROCESS_VRAM_GB
     # torch.compile builds anew for offloaded weights, and holds the card's memory meanwhile.
-    needs = Room(1 if is_kiln else 2, case.weights_gb + 2 * _PROCESS_RAM_GB, inf if is_short else vram_gb)
-    name = f"{timing.case}-{timing.contender}{'-short' * is_short}"
+    needs = Room(1 if is_kiln else 2, model.weights_gb + 2 * _PROCESS_RAM_GB, inf if is_short else vram_gb)
+    name = f"{timing.case}-{compiler}{'-short' * is_short}"
     script = PACK_ROOT / "scripts" / "gpu_check.py"
     command = [sys.executable, str(script), "--part", json.dumps(asdict(timing)), "--out", str(folder / name)]
-    part = Part(name, f"{case.title}, {timing.contender}" + f", {SHORT}" * is_short, command, needs)
-    if case.weights_gb + _PROCESS_RAM_GB > room.ram_gb:
-        part.outcome, part.detail = SKIPPED, f"needs {case.weights_gb + _PROCESS_RAM_GB:.0f} GB of free RAM"
+    part = Part(name, f"{model.title}, {compiler}" + f", {SHORT}" * is_short, command, needs)
+    if model.weights_gb + _PROCESS_RAM_GB > room.ram_gb:
+        part.outcome, part.detail = SKIPPED, f"needs {model.weights_gb + _PROCESS_RAM_GB:.0f} GB of free RAM"
     return part

@@ -9,32 +9,35 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from .cases import FULL, PRETENDED, TINY
+from cases import PUBLISHED
+
 from .figures import load_figures
 from .machine import collect_tests, this_machine
-from .measure import FIGURES
-from .plan import GPU_TESTS, PRETENDED_CARD_TEST, TESTS, plan
+from .plan import GPU_TESTS, PRETENDED_TESTS, TESTS, plan
 from .schedule import LOG, SKIPPED, UNFINISHED, Part, Room, Scheduler
 from .table import Table, make_table
+from .timing import FIGURES, checked_case
 
 TABLE_FILE = "table.md"
 EXIT_FAILED, EXIT_UNFINISHED = 1, 3
 _CLEAN_UP_S = 20
 """For ending the parts and deleting their files."""
 # On a card both sides round to 16 bits, each in its own order, through every block of several steps.
-_TOLERANCE_ON_CARD, _TOLERANCE_IN_FP32 = 0.1, 1e-3
+_TOLERANCE = 0.1
+_PRETENDED = ("wan", "vae")
+"""What `--pretend` runs unless it is told otherwise: one case for each kind of workflow."""
 
 
 def run_check(only: Sequence[str] | None, out: Path, started: float, seconds: float, *, pretend: bool) -> int:
     """Prints the table and returns the exit code, within `seconds` of `started`."""
-    chosen = only or [TESTS, *(PRETENDED if pretend else FULL)]
-    cases = {name: case for name, case in (TINY if pretend else FULL).items() if name in chosen}
+    chosen = only or [TESTS, *(_PRETENDED if pretend else PUBLISHED)]
+    cases = {name: checked_case(name, pretend=pretend) for name in PUBLISHED if name in chosen}
     with ThreadPoolExecutor(1) as lister:
-        listed = lister.submit(collect_tests, GPU_TESTS) if TESTS in chosen and not pretend else None
+        listed = lister.submit(collect_tests, PRETENDED_TESTS if pretend else GPU_TESTS) if TESTS in chosen else None
         machine = this_machine()
-        tests = listed.result() if listed else [PRETENDED_CARD_TEST] * (TESTS in chosen)
-    if not (machine.has_card or pretend):
-        raise SystemExit("torch finds no graphics card. --pretend runs the check without one.")
+        tests = listed.result() if listed else []
+    if not machine.has_card:
+        raise SystemExit("torch finds no graphics card. --pretend runs the check on a mock one.")
     out.mkdir(parents=True, exist_ok=True)
     # Without this, the parts would stay behind, some of them suspended.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -47,9 +50,10 @@ def run_check(only: Sequence[str] | None, out: Path, started: float, seconds: fl
             parts.append(Part(TESTS, "GPU tests", [], Room(0, 0, 0), outcome=SKIPPED, detail="needs pytest"))
 
         def write_table() -> Table:
-            tolerance = _TOLERANCE_IN_FP32 if pretend else _TOLERANCE_ON_CARD
-            table = make_table(cases, load_figures(folder / FIGURES), parts, tolerance)
-            caption = f"{'Pretended. ' * pretend}{machine.description}; {time.monotonic() - started:.0f} s."
+            table = make_table(cases, load_figures(folder / FIGURES), parts, _TOLERANCE)
+            caption = (
+                f"{'Pretended, on the mock card. ' * pretend}{machine.description}; {time.monotonic() - started:.0f} s."
+            )
             (out / TABLE_FILE).write_text(f"{caption}\n\n{table}\n", encoding="utf-8")
             return table
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-EAGER, CORE, KILN = "eager", "TorchCompileModel", "Kiln"
 PLAIN, LORA, SHORT = "plain", "LoRA", "LoRA, short of VRAM"
 SETTINGS = (PLAIN, LORA, SHORT)
 
@@ -17,8 +16,11 @@ class Figure:
     case: str
     setting: str
     contender: str
-    seconds: float
-    """The median step."""
+    first_prompt_seconds: float
+    """The first in this setting after the builds. With the default widgets it loads, compares and records them."""
+    later_prompt_seconds: float
+    step_seconds: float
+    """These two are medians over the later prompts."""
     on_card: float | None
     """The share of the weights that was in VRAM afterwards."""
     compiled: float | None

@@ -1,1 +1,0 @@
-"""The parts of `gpu_check.py`. docs/gpu-check.md describes what they measure, and in which order."""
