@@ -67,7 +67,8 @@ class Chooser:
     def __init__(self) -> None:
         self.notes: Notes | None = None
         """None in the worker, which shares the card with a sampler and so cannot trust its timings."""
-        self._chosen: dict[Hashable, Kernel] = {}
+        self._chosen: dict[Hashable, str] = {}
+        """The name of the fastest kernel for each range of sizes, and of the one to run for each exact case."""
         self._functions: tuple[Any, ...] = ()
         self._are_stock = False
 
@@ -85,11 +86,15 @@ class Chooser:
             return run_chosen_kernel(q, k, v, mask, scale, upcast)
         enabled = cuda.flash_sdp_enabled(), cuda.cudnn_sdp_enabled(), cuda.mem_efficient_sdp_enabled()
         case = q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, scale, enabled
-        if (kernel := self._chosen.get((case, q.device))) is None:
-            if torch.cuda.is_current_stream_capturing() or (name := self._choose(case, q, k, v, scale)) is None:
+        if (name := self._chosen.get((case, q.device))) is None:
+            if torch.cuda.is_current_stream_capturing() or (name := self._choose(enabled, q, k, v, scale)) is None:
                 return _comfyui(q, k, v, scale)
-            kernel = self._chosen[case, q.device] = KERNELS[name]
-        return kernel(q, k, v, scale)
+            self._chosen[case, q.device] = name
+        return KERNELS[name](q, k, v, scale)
+
+    def forget(self) -> None:
+        """Each choice is looked up in the notes again, or else timed again."""
+        self._chosen.clear()
 
     def _is_torchs_attention(self) -> bool:
         attention, ops = _comfy()
@@ -101,22 +106,37 @@ class Chooser:
         return self._are_stock
 
     def _choose(
-        self, case: Hashable, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None
+        self, enabled: tuple[bool, ...], q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None
     ) -> str | None:
-        """None if these tensors can prove no kernel right."""
+        """Kernels are timed once for a range of sizes, and the winner is compared with ComfyUI's at each new size.
+
+        Returns None if these tensors can prove no kernel right.
+        """
         if not (names := _able_kernels(q, k, v)):
+            return COMFYUI
+        about = f"{torch.cuda.get_device_name(q.device)}, torch {torch.__version__}, {_range_of(q, k, v)}, {enabled}"
+        known = self._chosen.get(about) or (self.notes.chosen_kernel(about) if self.notes else None)
+        if known is not None and known not in names:
             return COMFYUI
         if not all_finite([expected := _comfyui(q, k, v, scale)]):
             return None
         trial = _Trial(q, k, v, scale, expected)
-        about = f"{torch.cuda.get_device_name(q.device)}, torch {torch.__version__}, {case}"
-        remembered = self.notes.chosen_kernel(about) if self.notes else None
-        if remembered == COMFYUI or (remembered in names and trial.is_right(remembered)):
-            return remembered
+        if known is not None:
+            # A new timing would change the bits of the range's other sizes.
+            return known if trial.is_right(known) else COMFYUI
         name = trial.fastest(names)
-        if self.notes and not trial.lacked_memory:
-            self.notes.note_chosen_kernel(about, name)
+        if not trial.lacked_memory:
+            self._chosen[about] = name
+            if self.notes:
+                self.notes.note_chosen_kernel(about, name)
         return name
+
+
+def _range_of(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> str:
+    """Sizes up to the same power of two count as one, since every prompt and picture has its own number of tokens."""
+    batch, queries, keys = (1 << (size - 1).bit_length() for size in (q.shape[0], q.shape[2], k.shape[2]))
+    heads = f"{q.shape[1]} on {k.shape[1]} heads of {q.shape[3]} and {v.shape[3]} in {q.dtype}"
+    return f"{heads}, up to {batch} batches of {queries} queries and {keys} keys"
 
 
 def _able_kernels(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> list[str]:

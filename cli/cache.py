@@ -1,4 +1,4 @@
-"""`kiln cache list|prune|export|import`"""
+"""`kiln cache list|prune|clear|export|import`"""
 
 import argparse
 import math
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prune.add_argument("--max-gb", type=at_least(0.0), metavar="GB", help="keep this much (default: cache_gb)")
     prune.add_argument("--unused-days", type=at_least(0.0), metavar="DAYS", help="delete what was unused for so long")
     prune.add_argument("--dry-run", action="store_true", help="only show what would go")
+    add("clear", _clear, "delete all entries, and the choices of kernels")
     export = add("export", _export, "write the entries and their timings to a zip file")
     export.add_argument("archive", type=Path, metavar="FILE")
     take = add("import", _import, "add the entries of a zip file that you trust")
@@ -72,6 +73,15 @@ def _prune(options: argparse.Namespace, context: Context, store: Store) -> None:
             raise CommandError(f"{counted(len(left), 'entry')} in {store.root} could not be deleted.", FAILED)
     total = f"{'Would delete' if options.dry_run else 'Deleted'} {_amount(chosen)} from {store.root}."
     context.answer({"dry_run": options.dry_run, **_described(chosen)}, "\n".join([*_table(chosen), total]))
+
+
+def _clear(_: argparse.Namespace, context: Context, store: Store) -> None:
+    _require_settings(context, "Nothing was deleted")
+    before = {listed.entry.id for listed in store.listing()}
+    removed = store.clear()
+    if left := before & {listed.entry.id for listed in store.listing()}:
+        raise CommandError(f"{counted(len(left), 'entry')} in {store.root} could not be deleted.", FAILED)
+    context.answer({"removed": removed}, f"Deleted {counted(removed, 'entry')} from {store.root}.")
 
 
 def _export(options: argparse.Namespace, context: Context, store: Store) -> None:

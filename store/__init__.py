@@ -10,10 +10,11 @@ from .key import Key
 from .records import FORMAT_VERSION
 from .room import has_room
 from .scratch import Scratch, abandoned_scratch, sweep_scratch
-from .store import Store
+from .store import KERNEL_CHOICES, Store
 
 __all__ = [
     "FORMAT_VERSION",
+    "KERNEL_CHOICES",
     "ArchiveError",
     "Catalogued",
     "Claim",

@@ -1,5 +1,7 @@
 """Small records beside the artifacts, such as remembered failures and timings."""
 
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +30,16 @@ class Notes:
 
     def delete(self, name: str) -> None:
         remove_tree(self._path(name))
+
+    def mark_used(self, name: str) -> None:
+        with suppress(OSError):
+            os.utime(self._path(name))
+
+    def delete_unused_since(self, time_ns: float) -> None:
+        for file_name in list_names(self.folder):
+            with suppress(OSError):
+                if file_name.startswith(self._prefix) and (self.folder / file_name).lstat().st_mtime_ns <= time_ns:
+                    remove_tree(self.folder / file_name)
 
     def all(self) -> dict[str, dict[str, Any]]:
         found: dict[str, dict[str, Any]] = {}

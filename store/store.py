@@ -1,5 +1,6 @@
 """The cache folder as a whole. Any number of threads, processes and hosts may use one at a time."""
 
+import math
 import re
 import shutil
 from collections import defaultdict
@@ -24,6 +25,9 @@ from .scratch import Scratch, sweep_scratch
 
 _ENTRY_NAME = re.compile(rf"[0-9a-f]{{{DIGEST_LENGTH}}}-[0-9a-f]{{8}}")
 _LOOKUP_ATTEMPTS = 5
+
+KERNEL_CHOICES = "attention"
+"""The kind of the notes that say which kernel was timed fastest. They belong to no entry, and age as entries do."""
 
 
 class Store:
@@ -115,11 +119,13 @@ class Store:
         discard(self._entries / entry.id)
 
     def remove_all(self, entries: Iterable[Entry]) -> None:
-        """As `remove`, with one walk of the cache."""
-        present = self._by_variant()
+        """As `remove`, with one walk of the cache. Kernel choices go as they do in an eviction."""
+        present, last_uses = self._by_variant(), []
         for entry in entries:
-            _drop_replaced(present[entry.key, entry.variant])
+            last_uses += [each.last_used_ns() for each in _drop_replaced(present[entry.key, entry.variant])]
             discard(self._entries / entry.id)
+        if last_uses:
+            self._evict_choices(max(last_uses) if self._folders() else math.inf)
 
     def copy_out(self, entry: Entry, target: Path) -> None:
         """Copy an entry's files to a new folder, and check the copy, as they may have changed since the lookup.
@@ -151,7 +157,11 @@ class Store:
         return sorted(listed, key=lambda each: each.last_used, reverse=True)
 
     def clear(self) -> int:
-        """Delete every entry that the cache allows, and say how many went. Notes and running builds stay."""
+        """Delete every entry that the cache allows, and say how many went.
+
+        The kernel choices go too. Other notes and running builds stay.
+        """
+        self._evict_choices(math.inf)
         folders = self._folders()
         before = self._read_manifests(folders, heal=False)
         for folder in folders:
@@ -201,7 +211,10 @@ class Store:
         return True
 
     def read_note(self, kind: str, name: str, *, local: bool) -> dict[str, Any] | None:
-        return self._notes(kind, local).read(name)
+        notes = self._notes(kind, local)
+        if kind == KERNEL_CHOICES:
+            notes.mark_used(name)
+        return notes.read(name)
 
     def delete_note(self, kind: str, name: str, *, local: bool) -> None:
         self._notes(kind, local).delete(name)
@@ -240,12 +253,21 @@ class Store:
             return
         sizes = {manifest.folder: manifest.size_bytes() for manifest in manifests}
         excess = sum(sizes.values()) - self.max_bytes
+        last_uses = []
         for manifest in sorted(manifests, key=lambda manifest: (manifest.last_used_ns(), manifest.published_ns)):
             if excess <= 0:
-                return
+                break
             if manifest.entry.id != spare:
+                last_uses.append(manifest.last_used_ns())
                 discard(manifest.folder)
                 excess -= sizes[manifest.folder] - manifest.size_bytes()
+        if last_uses:
+            self._evict_choices(max(last_uses))
+
+    def _evict_choices(self, unused_since_ns: float) -> None:
+        """Those of every machine, as a container may never come back under the same name."""
+        for machine in list_names(self._home / "notes"):
+            Notes(self._home / "notes" / machine, KERNEL_CHOICES).delete_unused_since(unused_since_ns)
 
     def _read_manifests(self, folders: list[Path], *, heal: bool) -> list[Manifest]:
         manifests = []

@@ -5,12 +5,12 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, TypeVar
 
 from ... import __version__
-from ...store import Entry, Key
+from ...store import KERNEL_CHOICES, Entry, Key
 from ..failure import Failure
 from .cache import Cache
 
 _FAILED, _REJECTED, _TIMED = "failed", "rejected", "timed"
-_TO_ANNOUNCE, _TRIED, _ATTENTION, _REHEARSED = "announce", "tried", "attention", "rehearsed"
+_TO_ANNOUNCE, _TRIED, _REHEARSED = "announce", "tried", "rehearsed"
 _FAILURE_NOTES = ((_FAILED, True), (_FAILED, False), (_REJECTED, True))
 """Their kinds, and whether they are this machine's alone."""
 _ANY_RECIPE = "*"
@@ -108,10 +108,11 @@ class History:
         self._write(_TIMED, entry.id, {"speedup": speedup}, local=True)
 
     def chosen_kernel(self, case: str) -> str | None:
-        return (self._read(_ATTENTION, case) or {}).get("kernel")
+        return (self._read(KERNEL_CHOICES, case) or {}).get("kernel")
 
     def note_chosen_kernel(self, case: str, kernel: str) -> None:
-        self._write(_ATTENTION, case, {"kernel": kernel}, local=True)
+        """If the disk refuses it, only its chooser remembers it, so that clearing the cache leaves no copy here."""
+        self._cache.own.write_note(KERNEL_CHOICES, case, {"kernel": kernel}, local=True)
 
     def failures(self) -> list[Failure]:
         """All that `forget_failures` would forget."""

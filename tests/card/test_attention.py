@@ -97,13 +97,31 @@ def test_a_faulty_kernel_is_passed_over(card, fault):
     assert choice(card) == []
 
 
-def test_each_shape_and_dtype_has_its_own_choice(card):
+def test_each_range_of_sizes_and_each_dtype_has_its_own_choice(card):
     chooser = Chooser()
     assert choice(card, chooser=chooser) == ["flash"]
     card.attention.milliseconds["cudnn"] = 0.5
-    assert choice(card, tensors(tokens=10), chooser) == ["cudnn"]
+    assert choice(card, tensors(tokens=17), chooser) == ["cudnn"]
     assert choice(card, tensors(dtype=torch.float32), chooser) == ["efficient"]
     assert choice(card, chooser=chooser) == ["flash"]
+
+
+def test_another_length_in_the_range_is_compared_and_not_timed(card):
+    chooser, card.attention.milliseconds["cudnn"] = Chooser(), 0.5
+    assert choice(card, chooser=chooser) == ["cudnn"]
+    card.attention.milliseconds["efficient"] = 0.1
+    for tokens in range(10, 16):
+        assert attend(card, chooser, tensors(tokens))[0] == ["cudnn", "cudnn"]
+    card.attention.effects["cudnn"] = torch.neg
+    assert choice(card, tensors(16), chooser) == []
+
+
+def test_a_chooser_that_forgot_times_again(card):
+    chooser = Chooser()
+    assert choice(card, chooser=chooser) == ["flash"]
+    card.attention.milliseconds["cudnn"] = 0.5
+    chooser.forget()
+    assert choice(card, chooser=chooser) == ["cudnn"]
 
 
 def test_a_scale_counts_as_it_does_in_comfyui(card):
@@ -169,11 +187,11 @@ def test_a_kernel_that_was_disabled_in_torch_is_dropped(card):
 
 
 def test_a_choice_outlasts_a_restart_while_its_kernel_is_right(card, tmp_path):
-    def after_restart():
+    def after_restart(tokens=9):
         chooser, cache = Chooser(), Cache(load_settings(tmp_path), tmp_path, tmp_path)
         chooser.notes = History(cache)
         try:
-            return choice(card, chooser=chooser)
+            return choice(card, tensors(tokens), chooser)
         finally:
             cache.close()
 
@@ -182,9 +200,10 @@ def test_a_choice_outlasts_a_restart_while_its_kernel_is_right(card, tmp_path):
     card.attention.effects.clear()
     assert after_restart() == ["cudnn"]
     card.attention.milliseconds["efficient"] = 0.1
-    assert after_restart() == ["cudnn"]
+    assert after_restart() == after_restart(tokens=12) == ["cudnn"]
+    assert len(list(tmp_path.glob("v1/notes/*/*"))) == 1
     card.attention.effects["cudnn"] = torch.neg
-    assert after_restart() == ["efficient"]
+    assert after_restart() == []
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -80,6 +80,16 @@ def test_prune_deletes_what_its_dry_run_names(kiln, store, options, gone):
     assert [name for name in ("new", "middle", "old") if not hits(store, name)] == gone
 
 
+@pytest.mark.parametrize("command", [["clear"], ["prune", "--max-gb", 0]], ids=str)
+def test_emptying_the_cache_takes_the_choices_of_kernels_too(kiln, store, command):
+    ledger_of(store).note_chosen_kernel("a range", "flash")
+    assert kiln("cache", "prune")[0] == 0
+    assert ledger_of(store).chosen_kernel("a range") == "flash"
+    code, text, _ = kiln("cache", *command)
+    assert (code, store.listing(), ledger_of(store).chosen_kernel("a range")) == (0, [], None)
+    assert "Deleted 3 entries" in text
+
+
 @pytest.mark.parametrize("size", ["-1", "nan", "2GB", "1e300"])
 def test_prune_refuses_a_size_that_is_none(kiln, store, size):
     code, _, complaint = kiln("cache", "prune", f"--max-gb={size}")
@@ -87,7 +97,7 @@ def test_prune_refuses_a_size_that_is_none(kiln, store, size):
     assert "must be a number" in complaint
 
 
-@pytest.mark.parametrize("command", [["prune"], ["prune", "--max-gb", 0], ["import", "out.zip"]], ids=str)
+@pytest.mark.parametrize("command", [["prune"], ["prune", "--max-gb", 0], ["clear"], ["import", "out.zip"]], ids=str)
 def test_nothing_is_deleted_while_the_settings_cannot_be_read(kiln, store, tmp_path, monkeypatch, command):
     assert kiln("cache", "export", "out.zip")[0] == 0
     (tmp_path / "settings.json").write_text('{"cache_gb": 100,}')
