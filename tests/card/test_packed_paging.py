@@ -17,6 +17,7 @@ from comfyui_kiln.contract import Uncompilable  # noqa: E402
 from comfyui_kiln.runtime.blocks.block import Block  # noqa: E402
 from comfyui_kiln.runtime.blocks.fetcher import Fetcher  # noqa: E402
 from comfyui_kiln.worker.skeleton import Skeleton  # noqa: E402
+from comfyui_kiln.worker.stand_ins import StandIns  # noqa: E402
 from inductor.programs import error  # noqa: E402
 
 pytestmark = pytest.mark.skipif(not has_dynamic_vram(), reason="This ComfyUI has no dynamic VRAM.")
@@ -57,7 +58,8 @@ def three_steps(name, fits, has_lora, *, through_kiln):
             skeleton, after_use = Skeleton(json.loads(json.dumps(block.skeleton)), CARD), []
             block.weights.layout()
             skeleton.bind(block.weights.take(after_use, fetcher))
-            results.append(skeleton.module(ROWS))
+            with StandIns().installed():
+                results.append(skeleton.module(ROWS))
             for give_back in after_use:
                 give_back()
             fetcher.look_ahead()
