@@ -1,5 +1,6 @@
 """Attaches Kiln to a model patcher, through ComfyUI's own wrappers."""
 
+import functools
 import logging
 from contextlib import ExitStack
 from contextvars import ContextVar
@@ -160,6 +161,11 @@ class _Sampling(Attachment):
         )
 
 
+@functools.cache
+def _say_once(text: str) -> None:
+    logging.getLogger("kiln").warning("Kiln: %s.", text)
+
+
 def _finish(runs: dict[int, Run]) -> None:
     for run in runs.values():
         run.finish()
@@ -169,4 +175,5 @@ def _keeping_own_attention(network: nn.Module, options: dict[str, Any]) -> dict[
     """ComfyUI lets any override win over a layer's own choice, which may compute something else, as sparse ones do."""
     if not host.has_own_attention(network):
         return options
+    _say_once(f"{type(network).__name__} chooses the attention of its layers itself, so attention=int8 leaves it alone")
     return {name: value for name, value in options.items() if name != host.OVERRIDE}

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Mapping
 from dataclasses import is_dataclass
 from operator import attrgetter, getitem
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -48,8 +47,7 @@ def _as_it_is_now(value: Any) -> Any:
 
 
 def _may_hold_objects(value: Any) -> bool:
-    is_method = isinstance(value, FunctionType) and ".<locals>." not in value.__qualname__
-    return not (value is None or is_method or isinstance(value, (bool, int, float, str)))
+    return not (value is None or isinstance(value, (bool, int, float, str)))
 
 
 class Snapshot:
@@ -67,8 +65,7 @@ class Snapshot:
         # Tensors are left out: they are read anew for each call, and `==` on them is no comparison.
         places: list[tuple[Mapping[str, Any], str]] = [
             *((own, name) for own in instances for name in filter(is_setting, own)),
-            *((table, name) for table in classes for name in filter(is_setting, table)),
-            *((table, "forward") for table in classes if "forward" in table),
+            *((table, name) for table in classes for name in class_settings(table)),
             *((table, name) for table in tensor_tables for name in table),
         ]
         places = [(table, name) for table, name in places if not torch.is_tensor(table[name])]
@@ -77,6 +74,11 @@ class Snapshot:
         # An object is equal to itself whatever has happened to it.
         specs = [(value, encode_or_opaque(value)) for value in self._values if _may_hold_objects(value)]
         self._objects = [pair for pair in specs if any(part[0] in ("object", "closure") for part in parts_of(pair[1]))]
+        for table in classes:
+            methods = [name for name, value in table.items() if hasattr(value, "__get__")]
+            self._tables += [table] * len(methods)
+            self._names += methods
+            self._values += map(table.__getitem__, methods)
 
         # The root's hooks and forward run around Kiln's forward as they would around its own.
         self._below_root = instances[1:]

@@ -1,7 +1,6 @@
 """Launches each compiled call as a CUDA graph, in steps that the host bounds and that cannot be replayed whole."""
 
 import contextlib
-import functools
 from collections.abc import Hashable, Sequence
 
 import torch
@@ -9,11 +8,12 @@ import torch
 from ...contract.tape import of_one_call
 from .. import host
 from ..blocks.call import Call
+from ..dispatch.region import Dispatch
 from ..dispatch.step import Step
 from ..planning.plan import Compiled
 from .cuda_graphs import CALL_BYTES_PER_INPUT_BYTE, CudaGraphs
 from .recorder import MOVING_WEIGHTS
-from .rehearsals import Rehearsals
+from .rehearsals import lack_of_rehearsal
 
 _SIGHTINGS = 3
 """Calls with the same addresses, after which the weights count as staying put."""
@@ -28,14 +28,14 @@ class BlockGraphs:
 
     unwatched = staticmethod(contextlib.nullcontext)
 
-    def __init__(self, graphs: CudaGraphs, rehearsals: Rehearsals) -> None:
-        self._graphs, self._rehearsals = graphs, rehearsals
+    def __init__(self, dispatch: Dispatch, graphs: CudaGraphs) -> None:
+        self._dispatch, self._graphs = dispatch, graphs
         self._orders: dict[Hashable, tuple[list[int], list[int]]] = {}
         self.launches, self.obstacle = 0, ""
-        self._step, self._settings = Step(), host.arithmetic_settings()
+        self._settings: Hashable = None
 
     def begin_step(self, step: Step) -> None:
-        self._step, self._settings, step.launcher = step, host.arithmetic_settings(), self
+        self._settings, step.launcher = host.arithmetic_settings(), self
 
     def run(
         self, plan: Compiled, call: Call, tensors: list[torch.Tensor], are_resident: bool
@@ -55,12 +55,12 @@ class BlockGraphs:
         outputs = program(list(tensors))
         if graphs.is_due(key, _SIGHTINGS):
             need = CALL_BYTES_PER_INPUT_BYTE * sum(tensor.nbytes for tensor in call.tensors)
-            tape = functools.partial(of_one_call, tensors, len(outputs))
+            tape = of_one_call(tensors, len(outputs))
             sources = sorted(range(len(tensors)), key=[*order[0], *order[1]].__getitem__)
-            self.obstacle = self._rehearsals.obstacle(program, [plan], tape, need) or graphs.record(
+            self.obstacle = lack_of_rehearsal(self._dispatch, [plan], tape, need) or graphs.record(
                 key, lambda given: program([given[at] for at in sources]), inputs, weights, outputs, need
             )
-            self._step.is_steady &= bool(self.obstacle)
+            self._dispatch.step.is_steady = False
         return outputs
 
 

@@ -42,12 +42,14 @@ class CudaGraphs:
         self._graphs: dict[Key, Graph] = {}
         self._sightings: Counter[Key] = Counter()
         self._used: set[Key] = set()
+        self._tried: set[Key] = set()
         self._pools: dict[torch.device, Any] = {}
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._buffer_bytes = self._pool_bytes = self._replays = 0
         self._patience = 1
         """Doubles each time that graphs are dropped before they have repaid their recording."""
-        self._failures: dict[Program, str] = {}
+        self._failures: dict[Hashable, str] = {}
+        """By program, why its recording failed."""
 
     @staticmethod
     def key(program: Program, kind: Hashable, weights: Sequence[torch.Tensor]) -> Key:
@@ -62,9 +64,12 @@ class CudaGraphs:
         return graph.replay(inputs)
 
     def is_due(self, key: Key, sightings: int) -> bool:
-        """Counts a call that found no graph, and tells whether such calls have come often enough to record one."""
+        """Counts a call that found no graph, and tells whether to try a recording now. That is once in a run."""
         self._sightings[key] += 1
-        return self._sightings[key] >= sightings * self._patience
+        if key in self._tried or self._sightings[key] < sightings * self._patience:
+            return False
+        self._tried.add(key)
+        return True
 
     def record(
         self,
@@ -80,7 +85,6 @@ class CudaGraphs:
         `expected` is what it has just given for them, and `need_bytes` the most that it allocates.
         """
         device, own = inputs[0].device, key[0]
-        assert callable(own)
         buffer_bytes = sum(tensor.nbytes for tensor in (*inputs, *expected))
         if own in self._failures:
             return self._failures[own]
@@ -119,6 +123,7 @@ class CudaGraphs:
         if len(self._sightings) > _MOST_SIGHTINGS:
             self._sightings.clear()
         self._used.clear()
+        self._tried.clear()
 
     def give_back(self, is_wanted_whole: bool) -> bool:
         """For when ComfyUI is short of memory, as it is at most VAE decodes. Tells whether any was freed."""
@@ -129,7 +134,7 @@ class CudaGraphs:
         count, devices = len(self._graphs), list(self._pools)
         if count:
             self._patience = 1 if self._replays >= _REPLAYS_TO_REPAY * count else 2 * self._patience
-        for table in (self._graphs, self._sightings, self._used, self._pools):
+        for table in (self._graphs, self._sightings, self._used, self._tried, self._pools):
             table.clear()
         self._buffer_bytes = self._pool_bytes = self._replays = 0
         for device in devices:

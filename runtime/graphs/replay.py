@@ -25,7 +25,7 @@ from ..shield import Original
 from .cuda_graphs import CALL_BYTES_PER_INPUT_BYTE, CudaGraphs
 from .memory import KeptProgram, ModelMemory
 from .recorder import MOVING_WEIGHTS, OTHER_CODE, Recorder
-from .rehearsals import Rehearsals
+from .rehearsals import lack_of_rehearsal
 from .whole_step import PATCHED, Arguments, LastModel, WholeStep, write_down
 
 DEVICE_BOUND = "the device bounds the step, not the host"
@@ -50,15 +50,10 @@ class Replay:
     """Takes the place of the model's forward in those steps of one run that the host bounds."""
 
     def __init__(
-        self,
-        dispatch: Dispatch,
-        memory: ModelMemory,
-        last_model: LastModel,
-        graphs: CudaGraphs | None,
-        rehearsals: Rehearsals,
+        self, dispatch: Dispatch, memory: ModelMemory, last_model: LastModel, graphs: CudaGraphs | None
     ) -> None:
         self._dispatch, self._memory, self._last_model = dispatch, memory, last_model
-        self._graphs, self._rehearsals = graphs, rehearsals
+        self._graphs = graphs
         self._written: dict[Hashable, _Written] = {}
         self._attempts: Counter[Hashable] = Counter()
         self.steps = self.launches = 0
@@ -179,10 +174,9 @@ class Replay:
         elif graphs.is_due(key, 1):
             need = whole.peak_bytes() + CALL_BYTES_PER_INPUT_BYTE * whole.largest_call_bytes
             inputs, weights = tensors[: whole.copied], tensors[whole.copied :]
-            self.obstacle_to_graph = self._rehearsals.obstacle(
-                kept.program, whole.plans, lambda: whole.tape, need
-            ) or graphs.record(key, kept.program, inputs, weights, outputs, need)
-            self._dispatch.step.is_steady &= bool(self.obstacle_to_graph)
+            obstacle = lack_of_rehearsal(self._dispatch, whole.plans, whole.tape, need)
+            self.obstacle_to_graph = obstacle or graphs.record(key, kept.program, inputs, weights, outputs, need)
+            self._dispatch.step.is_steady = False
 
     def _give_up(self, arguments: Arguments, reason: str) -> None:
         self.obstacle, self._attempts[arguments.kind] = reason, _ATTEMPTS

@@ -13,7 +13,6 @@ from .block_graphs import BlockGraphs
 from .cuda_graphs import CudaGraphs
 from .memory import ModelMemory, Workload
 from .recorder import MOVING_WEIGHTS, OTHER_CODE, obstacle_in
-from .rehearsals import Rehearsals
 from .replay import DEVICE_BOUND, Replay
 from .whole_step import LastModel
 
@@ -36,9 +35,8 @@ class RunGraphs:
     ) -> None:
         """Without `last_model`, no step is replayed whole."""
         self._memory, self._graphs, self._why_no_graphs = memory, graphs, why_no_graphs
-        rehearsals = Rehearsals(dispatch)
-        self._blocks = graphs and BlockGraphs(graphs, rehearsals)
-        self._replay = last_model and Replay(dispatch, memory, last_model, graphs, rehearsals)
+        self._blocks = graphs and BlockGraphs(dispatch, graphs)
+        self._replay = last_model and Replay(dispatch, memory, last_model, graphs)
         self._workload, self._launches_before = Workload(), 0
 
     def begin_step(self, step: Step, model: nn.Module, sizes: Hashable, *, is_plain: bool) -> Handler | None:

@@ -38,7 +38,7 @@ def _attend_in_int8(usual: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def has_own_attention(module: nn.Module) -> bool:
     """Whether the checkpoint or a node has chosen a kernel for one of its layers, as newer ComfyUI lets them."""
-    return any(callable(vars(part).get("function")) for part in module.modules() if not part._modules)
+    return any(vars(part).get("function") and "Attention" in type(part).__name__ for part in module.modules())
 
 
 def attention_is_special(options: dict[str, Any] | None, has_bool_mask: bool) -> bool:

@@ -73,6 +73,7 @@ def nothing_is_recorded_without_room_to_spare(graphs, weights, card):
     card.occupy((torch.cuda.mem_get_info()[0] >> 20) - 500)
     assert launches_in(5, graphs, weights) == 0 and "push weights off" in launches_in.obstacle
     card.occupy(0)
+    graphs.end_run()
     assert launches_in(2, graphs, weights) == 1
 
 

@@ -73,12 +73,12 @@ class Bench:
 
     def run(self, task, *_, **__):
         """As the worker."""
-        self.tasks.append((task["backend"], kind := _kind(task)))
+        self.tasks.append((task.get("backend"), kind := _kind(task)))
+        if kind == "rehearsal":
+            return Answer(self.folder / "job", kind, kind=self.rehearsal_fails_with, cause="it went wrong")
         (self.folder / "job" / "artifact").mkdir(parents=True, exist_ok=True)
         if failure := self.fails.get(task["request"]["region"]) or self.fails.get(kind):
             return Answer(self.folder / "job", failure[1], kind=failure[0], cause="it went wrong")
-        if kind == "rehearsal":
-            return Answer(self.folder / "job", kind, kind=self.rehearsal_fails_with, cause="it went wrong")
         if "handle" in task:
             return Answer(self.folder / "job", "timing", {"eager_s": self.speedups[task["backend"]], "compiled_s": 1})
         record = self.records.get(task["backend"], {"recipe": task["recipe"], "handle": {}})
@@ -111,7 +111,6 @@ def bench(tmp_path, monkeypatch):
     bench = Bench(tmp_path)
     monkeypatch.setattr(backends, "backend", fake_backend)
     monkeypatch.setattr(runner, "WorkerProcess", lambda *_, **__: bench)
-    monkeypatch.setattr(host, "obstacle_to_cuda_graphs", lambda: "this is no card")
     yield bench
     bench.library.close()
 

@@ -426,7 +426,7 @@ def aborts_recordings(model, strength):
 
 def own_attention(model, strength):
     """As newer ComfyUI notes a checkpoint's choice of a kernel for a layer."""
-    choice, network = torch.nn.Module(), model.model.diffusion_model
+    choice, network = type("AttentionChoice", (torch.nn.Module,), {})(), model.model.diffusion_model
     choice.function = attention.optimized_attention
     _while_sampling(model, lambda: network.add_module("choice", choice) or (lambda: delattr(network, "choice")))
 

@@ -26,14 +26,14 @@ STOCK_ATTENTION = attention.optimized_attention
 optimized_attention = attention.optimized_attention = with_layers_choice(STOCK_ATTENTION)
 
 
-class Choice(nn.Module):
+class AttentionChoice(nn.Module):
     function = None
 
 
 class Attention(nn.Module):
     def __init__(self, **keywords):
         super().__init__()
-        self.qkv, self.choice, self.keywords = Linear(WIDTH, 3 * WIDTH), Choice(), keywords
+        self.qkv, self.choice, self.keywords = Linear(WIDTH, 3 * WIDTH), AttentionChoice(), keywords
 
     def forward(self, x, transformer_options=None):
         q, k, v = self.qkv(x).chunk(3, dim=-1)
