@@ -1,5 +1,6 @@
 import itertools
 import os
+import re
 
 import pytest
 
@@ -11,6 +12,11 @@ import_pack()
 os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 
 _LONGEST_GROUPS = ("server", "models", "mock_card", "card", "gpu_check", "cli", "browser", "tensorrt")
+# By a pattern for their ids, why tests cannot run with --card.
+_NOT_ON_MOCK_CARD = {
+    r"iree|test_backends\.py::test_(a_flag_that_fails|auto_times|auto_waits)": "the mock card cannot run IREE",
+    r"test_compiler_faults\.py": "a build for the card calls neither IREE nor the C++ compiler that fails here",
+}
 # Each card that a test made, and how many of its violations have failed a test.
 _violations_seen = {}
 
@@ -40,6 +46,9 @@ def pytest_collection_modifyitems(config, items):
         is_shared = folder in ("models", "card") or (folder == "server" and "cache" in item.fixturenames)
         groups[item] = folder if is_shared else f"{folder}-{item.path.stem}"
         item.add_marker(pytest.mark.xdist_group(groups[item]))
+        for pattern, reason in _NOT_ON_MOCK_CARD.items():
+            if config.getoption("--card") and re.search(pattern, item.nodeid):
+                item.add_marker(pytest.mark.skip(reason=reason))
     # A long group that started last would leave the other process idle.
     items.sort(key=lambda item: not groups[item].startswith(_LONGEST_GROUPS))
     if not config.getoption("--slow"):
