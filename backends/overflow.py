@@ -19,6 +19,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 _CLAMPS = ("clamp", "clip", "clamp_min", "clamp_max", "hardtanh")
 _LEAST_GUARDING_BOUND = torch.finfo(torch.float16).max / 4
 """A clamp to a bound from here on is meant to catch an overflow."""
+_COPIES = ("copy", "clone", "contiguous", "reshape", "cat", "stack", "to", "_to_copy")
 _PRODUCTS = ("linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "conv1d", "conv2d", "conv3d", "convolution")
 
 
@@ -41,7 +42,7 @@ def keep_overflows(module: GraphModule) -> bool:
             if not _reads_stored_values(node):
                 seen.update(node.all_input_nodes)
             if _computes_halves(node):
-                _overflow_after(node)
+                _overflow(node)
     module.recompile()
     return True
 
@@ -84,6 +85,8 @@ def _computes_halves(node: Node) -> bool:
     result = _tensor(node)
     if result is None or result.dtype not in _HALVES:
         return False
+    if _name(node) in _COPIES and all(operand.dtype == result.dtype for operand in _operands(node)):
+        return False
     if node.target is operator.getitem:
         node = node.all_input_nodes[0]
     memory = StorageWeakRef(result.untyped_storage())
@@ -91,9 +94,21 @@ def _computes_halves(node: Node) -> bool:
     return bool(_operands(node)) and (_writes(node) or not is_view)
 
 
-def _overflow_after(node: Node) -> None:
-    """In place, so that views of the result and later writes to it stay what they are."""
-    result, following = node.meta["val"], node.next
+def _pointwise_twin(node: Node) -> Callable[..., torch.Tensor] | None:
+    """For an op that works in place, the form that does not."""
+    if not (isinstance(node.target, torch._ops.OpOverload) and _writes(node)):
+        return None
+    twin = getattr(getattr(aten, _name(node), None), node.target._overloadname, None)
+    return twin if twin is not None and torch.Tag.pointwise in twin.tags and not twin._schema.is_mutable else None
+
+
+def _overflow(node: Node) -> None:
+    """Ends with a copy in place, so that views of the result and later writes to it stay what they are.
+
+    An op that works in place becomes that copy. Each further write to a view would multiply Inductor's build time.
+    """
+    result, twin = node.meta["val"], _pointwise_twin(node)
+    following = node if twin else node.next
     kind = torch.finfo(result.dtype)
     half_a_step = kind.max * kind.eps / (2 - kind.eps) / 2
 
@@ -101,10 +116,15 @@ def _overflow_after(node: Node) -> None:
         with node.graph.inserting_before(following):
             added = node.graph.call_function(op, arguments, keywords)
         added.meta.update(node.meta)
+        values, named = map_arg((arguments, keywords), lambda source: source.meta["val"])
         with result.fake_mode:
-            added.meta["val"] = op(*map_arg(arguments, _tensor), **keywords)
+            added.meta["val"] = op(*values, **named)
         return added
 
-    size = add(aten.abs.default, add(aten._to_copy.default, node, dtype=torch.float32))
-    overflows = add(aten.ge.Scalar, size, kind.max + half_a_step)
-    add(aten.copy_.default, node, add(aten.where.self, overflows, add(aten.mul.Tensor, node, torch.inf), node))
+    wide = add(aten._to_copy.default, add(twin, *node.args, **node.kwargs) if twin else node, dtype=torch.float32)
+    overflows = add(aten.ge.Scalar, add(aten.abs.default, wide), kind.max + half_a_step)
+    overflowed = add(aten.mul.Tensor, wide, add(aten.where.Scalar, overflows, torch.inf, 1.0))
+    if twin:
+        node.target, node.args, node.kwargs = aten.copy_.default, (node.args[0], overflowed), {}
+    else:
+        add(aten.copy_.default, node, overflowed)
