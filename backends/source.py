@@ -11,6 +11,15 @@ from pathlib import Path
 
 _ROOT = Path(__file__).resolve().parents[1]
 _SHARED_FOLDERS = ("worker", "contract")
+_SHAPE_NOTHING = (
+    "backends/commands.py",
+    "backends/inductor/toolchain.py",
+    "backends/inductor/triton_release.py",
+    "worker/errors.py",
+    "worker/rehearsal.py",
+    "worker/timing.py",
+)
+"""These find tools, word advice, or run an artifact that is already built."""
 _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 
 
@@ -36,7 +45,8 @@ def source_digest(backend: str) -> str:
     """Of this backend's code and of what all backends share, without comments and docstrings."""
 
     def shapes_artifacts(name: str) -> bool:
-        return name.startswith((*_SHARED_FOLDERS, f"backends/{backend}/")) or name.count("/") == 1
+        is_shared_or_own = name.startswith((*_SHARED_FOLDERS, f"backends/{backend}/")) or name.count("/") == 1
+        return is_shared_or_own and name not in _SHAPE_NOTHING
 
     return _digest(_code_only(name, text) for name, text in _sources().items() if shapes_artifacts(name))
 

@@ -36,7 +36,7 @@ class _CompileNode(io.ComfyNode):
                 io.Combo.Input(
                     "backend",
                     options=[widget_values.AUTO, *backends.NAMES],
-                    tooltip="auto keeps, for each block, whatever it measured fastest on this machine, eager included.",
+                    tooltip="auto compiles for as long as real steps on this machine are faster with it.",
                 ),
                 io.Combo.Input(
                     "mode",

@@ -136,7 +136,7 @@ async def _apply(request: web.Request) -> web.Response:
     if engine.switch.is_locked:
         return _refusal(HTTPStatus.FORBIDDEN, f"The setting apply is fixed by {engine.settings.origins['apply']}.")
     try:
-        await asyncio.to_thread(engine.switch.set, value)
+        await asyncio.to_thread(engine.set_switch, value)
     except OSError as error:
         return _refusal(HTTPStatus.INSUFFICIENT_STORAGE, f"The choice cannot be saved: {error}")
     return web.json_response({"apply": value})

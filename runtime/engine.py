@@ -32,8 +32,6 @@ from .dispatch.compiled_calls import CompiledCalls
 from .dispatch.outcome import Journal
 from .dispatch.region import Dispatch
 from .dispatch.run import Run, RunHeading
-from .dispatch.speed import StepSpeeds
-from .dispatch.step_timer import StepTimer
 from .dispatch.tally import Tallies
 from .folders import choose_temp_folder
 from .graphs import fatal_recordings
@@ -41,11 +39,16 @@ from .graphs.cuda_graphs import CudaGraphs
 from .graphs.memory import ModelMemory
 from .graphs.run_graphs import RunGraphs
 from .graphs.whole_step import LastModel
-from .options import NodeOptions
+from .options import AUTO, NodeOptions
 from .planning.candidate import Records
 from .planning.planner import Planner
 from .settings import load_settings
 from .switch import ApplySwitch
+from .tuning.judge import Judge
+from .tuning.record import ModelRecord, record_name
+
+_WITHOUT_NODE = "everywhere/"
+"""Begins the address of a model that the switch has reached."""
 
 log = logging.getLogger("kiln")
 
@@ -65,7 +68,9 @@ class Engine:
         for problem in self.settings.problems:
             log.warning("Kiln: %s", problem)
 
-        self.jobs, self.journal, self._timer = JobList(), Journal(), StepTimer()
+        self.jobs, self.journal = JobList(), Journal()
+        self._record_names: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
+        self._step_records: dict[str, ModelRecord] = {}
         self.failures = FailureLog(self.jobs, self.cache.own.root, self.temp)
         history, breaker, runs = History(self.cache), CircuitBreaker(), self.cache.own.root / "runs"
         _announce_quarantines(runs, history, self.failures)
@@ -73,7 +78,7 @@ class Engine:
         self._recorder = CrashRecorder(runs)
         self.library = Library(self.cache, self.temp)
         self._records = Records(self.library, history, breaker, self.failures)
-        self.retry = Retry(history, breaker, self.failures, self._timer.clear)
+        self.retry = Retry(history, breaker, self.failures, self._step_records.clear)
         self._full_disks = FullDisks(history, breaker, (self.temp, self.cache.own.root))
         runner = JobRunner(self.cache, self.library, history, breaker, self.failures, self.temp)
         self.queue = BuildQueue(self.jobs, host, self.settings.turn_after_s, ram_cap=runner.automatic_cap)
@@ -81,7 +86,6 @@ class Engine:
         self.builds = BuildThread(self.queue, runner)
         self._cuda_graphs = CudaGraphs(lambda device: self._recorder.recording_graph(host.card_name(device)))
         self._memories: WeakKeyDictionary[nn.Module, ModelMemory] = WeakKeyDictionary()
-        self._speeds: WeakKeyDictionary[nn.Module, StepSpeeds] = WeakKeyDictionary()
 
     def start_run(
         self,
@@ -102,22 +106,26 @@ class Engine:
         self._full_disks.retry_if_freed(host.prompt_id())
         self.library.drop_unused()
         name = type(model).__name__
-        address = host.address_of(node.node_id) if node.node_id else f"everywhere/{name}"
+        address = host.address_of(node.node_id) if node.node_id else f"{_WITHOUT_NODE}{name}"
         self.queue.board.begin_run(address, name if node.node_id is None else f"{name}, node {node.node_id}")
         self.queue.before_sampling(may_unload=may_unload)
         tallies, planner = Tallies(), Planner(node, self.settings, self._records, self.queue, address)
         compiled = CompiledCalls(tallies, self.failures, Fetcher() if self.settings.prefetch else None)
         kept_blocks = {} if kept_blocks is None else kept_blocks
         dispatch = Dispatch(node, planner, self.queue, self.failures, tallies, compiled, kept_blocks)
-        speeds, shortcuts = StepSpeeds(), None
-        if isinstance(model, nn.Module):
-            speeds = self._speeds.setdefault(model, speeds)
-            if self.settings.graphs:
-                memory = self._memories.setdefault(model, ModelMemory())
-                shortcuts = RunGraphs(dispatch, memory, last_model, *self._graphs_or_obstacle())
-                compiled.on_short_memory = self._cuda_graphs.clear
+        judge, shortcuts = Judge(self._record_of(model), decides=node.backend == AUTO), None
+        if isinstance(model, nn.Module) and self.settings.graphs:
+            memory = self._memories.setdefault(model, ModelMemory())
+            shortcuts = RunGraphs(dispatch, memory, last_model, *self._graphs_or_obstacle())
+            compiled.on_short_memory = self._cuda_graphs.clear
         heading = RunHeading(kind, name, node.in_force(self.settings))
-        return Run(heading, dispatch, self._recorder, self._timer, speeds, self.journal, shortcuts)
+        return Run(heading, dispatch, self._recorder, judge, self.journal, shortcuts)
+
+    def set_switch(self, value: str) -> None:
+        """Turning it off ends the jobs that it asked for. Raises OSError if the choice cannot be remembered."""
+        self.switch.set(value)
+        if not self.settings.applies_everywhere:
+            self.queue.cancel_under(_WITHOUT_NODE)
 
     def close(self) -> None:
         """Cancel the builds, and leave no thread, process or scratch folder."""
@@ -126,6 +134,14 @@ class Engine:
         self.library.close()
         self._recorder.close()
         self.cache.close()
+
+    def _record_of(self, model: object) -> ModelRecord:
+        name = type(model).__name__
+        if isinstance(model, nn.Module):
+            name = self._record_names.get(model) or self._record_names.setdefault(model, record_name(model))
+        return self._step_records.get(name) or self._step_records.setdefault(
+            name, ModelRecord(self._records.history, name)
+        )
 
     def _graphs_or_obstacle(self) -> tuple[CudaGraphs | None, str]:
         if not host.has_cuda():

@@ -68,6 +68,12 @@ class NodeOptions:
     def lowers_precision(self) -> bool:
         return self.options is not None and self.options.precision != PRECISIONS[0]
 
+    @property
+    def shaping_options(self) -> tuple[str, ...]:
+        """Those that change which code a step runs."""
+        options = self.options or Options()
+        return options.precision, options.shapes, options.effort, options.attention
+
     def in_force(self, settings: Settings) -> dict[str, tuple[Any, str]]:
         """Each widget's effective value and where it came from."""
         values = {

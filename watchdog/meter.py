@@ -17,6 +17,8 @@ _IDLE_CORE_SHARE = 0.01
 _IDLE_CPU_S = 0.02
 # A longer gap between two ticks means that this process was frozen, and probably the tree with it.
 _LONGEST_TICK_S = 1.0
+# Windows cannot tell a starved process from one that hangs on a busy machine.
+_MOST_STARVED_DEADLINES = 20
 
 
 class Meter:
@@ -34,13 +36,20 @@ class Meter:
         self._last_tick = self._next_sample = time.monotonic()
         self._written_bytes = log.written_bytes()
         self._elapsed_s = self._silent_s = self._idle_s = 0.0
+        self._starved_s = self._sampled_at_s = 0.0
         self._cpu_s = self._sampled_cpu_s = self._cpu_when_active_s = 0.0
         self._memory_bytes = self._peak_memory_bytes = 0
 
     @property
     def usage(self) -> Usage:
         return Usage(
-            self._elapsed_s, self._memory_bytes, self._cpu_s, self._silent_s, self._busiest, self._peak_memory_bytes
+            self._elapsed_s,
+            self._memory_bytes,
+            self._cpu_s,
+            self._silent_s,
+            self._busiest,
+            self._peak_memory_bytes,
+            self._starved_s,
         )
 
     def tick(self) -> bool:
@@ -61,10 +70,16 @@ class Meter:
 
     def sample(self) -> None:
         started = time.thread_time()
-        members = self._tree.members()
+        members, cpu_before_s = self._tree.members(), self._cpu_s
         self._sampled_cpu_s += self._compare_cpu_times(members)
         # The samples miss short-lived processes, and some systems' totals forget ended ones.
         self._cpu_s = max(self._cpu_s, self._sampled_cpu_s, self._tree.cpu_seconds(members) - self._cpu_before_s)
+        unused_s, self._sampled_at_s = (
+            self._elapsed_s - self._sampled_at_s - (self._cpu_s - cpu_before_s),
+            self._elapsed_s,
+        )
+        if unused_s > _IDLE_CPU_S and self._tree.wants_cpu(members):
+            self._starved_s += unused_s
         self._memory_bytes = self._tree.memory_bytes(members, self._limits.memory_bytes) or self._memory_bytes
         self._peak_memory_bytes = max(self._peak_memory_bytes, self._memory_bytes)
         working = self._cpu_s - self._cpu_when_active_s > max(_IDLE_CPU_S, _IDLE_CORE_SHARE * self._idle_s)
@@ -80,7 +95,7 @@ class Meter:
             return "memory", f"The process used {used} of memory, over its cap of {cap}."
         if self._idle_s >= limits.stall_s:
             return "stalled", f"The process used no CPU and wrote no output for {format_seconds(limits.stall_s)}."
-        if self._elapsed_s >= limits.deadline_s:
+        if self._elapsed_s - min(self._starved_s, _MOST_STARVED_DEADLINES * limits.deadline_s) >= limits.deadline_s:
             busiest = f" (lately in {self._busiest})" if self._busiest else ""
             return "timeout", (
                 f"The process passed its deadline of {format_seconds(limits.deadline_s)}, having used "

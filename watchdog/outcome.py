@@ -8,7 +8,7 @@ OutcomeKind = Literal["done", "cancelled", "timeout", "stalled", "memory", "cras
 
 @dataclass(frozen=True)
 class Limits:
-    """Bounds on one watch. `math.inf` switches a clock off."""
+    """Bounds on one watch. `math.inf` switches a clock off, and waiting for a core does not count on any."""
 
     deadline_s: float
     memory_bytes: int
@@ -25,6 +25,8 @@ class Usage:
     silent_s: float
     busiest: str
     peak_memory_bytes: int = 0
+    starved_s: float = 0.0
+    """Of `elapsed_s`, the time in which it was ready to run and got no core."""
 
 
 @dataclass(frozen=True)

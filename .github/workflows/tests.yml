@@ -4,7 +4,7 @@ on:
   push:
     branches: [main]
   pull_request:
-  # ComfyUI changes when Kiln does not.
+  # ComfyUI changes when Kiln does not. On Linux, this run has the slow tests too.
   schedule:
     - cron: "17 5 * * 1"
   workflow_dispatch:
@@ -20,7 +20,7 @@ jobs:
   newest-comfyui:
     name: ${{ matrix.os }}, Python ${{ matrix.python }}
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 120
+    timeout-minutes: 360
     strategy:
       fail-fast: false
       matrix:
@@ -49,7 +49,7 @@ jobs:
       - name: Check style and types, and test
         if: runner.os == 'Linux'
         working-directory: kiln
-        run: python scripts/test.py
+        run: python scripts/test.py ${{ github.event_name == 'schedule' && '--slow' || '' }}
 
       - name: Check style and types, and test, with MSVC on the path
         if: runner.os == 'Windows'

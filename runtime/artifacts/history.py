@@ -1,4 +1,4 @@
-"""What is remembered about builds and artifacts: failures, rejections, trials, timings and rehearsals."""
+"""What is remembered about builds and artifacts: failures, rejections, trials, timings, rehearsals and steps."""
 
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, fields
@@ -11,6 +11,7 @@ from .cache import Cache
 
 _FAILED, _REJECTED, _TIMED = "failed", "rejected", "timed"
 _TO_ANNOUNCE, _TRIED, _REHEARSED = "announce", "tried", "rehearsed"
+_STEPS = "steps"
 _FAILURE_NOTES = ((_FAILED, True), (_FAILED, False), (_REJECTED, True))
 """Their kinds, and whether they are this machine's alone."""
 _ANY_RECIPE = "*"
@@ -114,6 +115,12 @@ class History:
         """If the disk refuses it, only its chooser remembers it, so that clearing the cache leaves no copy here."""
         self._cache.own.write_note(KERNEL_CHOICES, case, {"kernel": kernel}, local=True)
 
+    def steps(self, model: str) -> dict[str, Any] | None:
+        return self._read(_STEPS, model)
+
+    def note_steps(self, model: str, record: dict[str, Any]) -> None:
+        self._write(_STEPS, model, record, local=True)
+
     def failures(self) -> list[Failure]:
         """All that `forget_failures` would forget."""
         stored = [note for kind, local in _FAILURE_NOTES for note in self._cache.own.notes(kind, local=local).values()]
@@ -129,7 +136,7 @@ class History:
                 if entry.id in rejected:
                     store.remove(entry)
         self.forget_unwritten()
-        for kind, local in (*_FAILURE_NOTES, (_TO_ANNOUNCE, True)):
+        for kind, local in (*_FAILURE_NOTES, (_TO_ANNOUNCE, True), (_STEPS, True)):
             for name in store.notes(kind, local=local):
                 store.delete_note(kind, name, local=local)
         return count

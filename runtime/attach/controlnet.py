@@ -46,7 +46,11 @@ def _forward(
         return step()
     method.is_strict = node.is_strict
     run = _run_of(model, node)
-    return run.run_step(model, step) if run else step()
+    return run.run_step(model, step, _sizes(kwargs)) if run else step()
+
+
+def _sizes(kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    return tuple(getattr(kwargs.get(name), "shape", None) for name in ("x", "context"))
 
 
 def _run_of(model: nn.Module, node: NodeOptions) -> Run | None:

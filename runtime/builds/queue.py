@@ -10,7 +10,7 @@ from typing import Protocol
 
 import torch
 
-from ...store import Key
+from ...store import Entry, Key
 from ..artifacts.cache import GB
 from .board import Board
 from .jobs import JobList
@@ -142,6 +142,12 @@ class BuildQueue:
                 self.cancel_request(request)
         return len(requests)
 
+    def cancel_under(self, prefix: str) -> None:
+        """As `cancel_all`, for each model whose address starts so."""
+        for card in self.board.cards():
+            if card["id"].startswith(prefix):
+                self.cancel_all(card["id"])
+
     def cancel_request(self, request: BuildRequest) -> None:
         with self._lock:
             if request.state is State.RUNNING:
@@ -214,6 +220,8 @@ class BuildQueue:
                 # Listed before the build ends, so that no gap looks idle.
                 if result.built and request.state is State.RUNNING and (sequel := request.after(result.built)):
                     request.sequel = self.submit(sequel)
+                if result.built and request.attempts and request.state is State.RUNNING:
+                    self._submit_guesses(request, result.built)
                 job.state = "done"
                 self._end(request, State.DONE)
                 return
@@ -245,6 +253,16 @@ class BuildQueue:
         if request.job.waiting != reason:
             request.job.waiting = reason
             self.board.note(request, waiting_text(request))
+
+    def _submit_guesses(self, request: BuildRequest, built: Entry) -> None:
+        for guess in request.guesses:
+            if not guess.is_served_by(built):
+                guess.address, guess.priority, guess.wants_timing = (
+                    request.address,
+                    Priority.SPARE,
+                    request.wants_timing,
+                )
+                self.submit(guess)
 
     def _give_turn(self, request: BuildRequest, *, may_unload: bool) -> None:
         device = torch.device(request.call["device"])

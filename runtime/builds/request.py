@@ -113,6 +113,8 @@ class BuildRequest:
     why: str = ""
     """What changed since an earlier build of this region."""
     wants_timing: bool = False
+    guesses: Sequence["BuildRequest"] = ()
+    """Builds for calls that may follow. Those that its artifact does not serve are asked for when it is done."""
     address: str | None = None
     """Of the node that asked for it first."""
     work: int = 0

@@ -184,7 +184,9 @@ class JobRunner:
             self._history.note_speedup(entry, answer.record["eager_s"] / answer.record["compiled_s"])
             return JobResult(_Kind.DONE, built=entry)
         failure = Failure(answer.kind, request.backend, request.job.region, answer.stage, answer.cause)
-        self._history.note_failure(entry.key, "timing", failure, request.circumstances)
+        # A lack of VRAM may pass, whatever the worker's limits are.
+        if not (answer.kind == "memory" and request.is_for_gpu):
+            self._history.note_failure(entry.key, "timing", failure, request.circumstances)
         self._failures.warn(failure)
         return JobResult(_Kind.FAILED, failure)
 
@@ -215,7 +217,7 @@ class JobRunner:
             # A killed worker of low priority can take seconds to go, and the job must not be listed as ended before.
             self.stop_worker()
         else:
-            request.spent_s += job.elapsed_s
+            request.spent_s += max(0.0, job.elapsed_s - answer.starved_s)
         return answer
 
     def _memory_cap(self, request: BuildRequest, worker: WorkerProcess) -> int:

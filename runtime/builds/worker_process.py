@@ -66,6 +66,8 @@ class Answer:
     cause: str = ""
     log: str = ""
     stacks: str = ""
+    starved_s: float = 0.0
+    """Spent waiting for a core, which does not count against a deadline."""
 
 
 class WorkerProcess:
@@ -144,6 +146,7 @@ class WorkerProcess:
         self._child.kill_descendants()
         self.idle_bytes = outcome.usage.memory_bytes
         answer = Answer(folder, _stage(folder), log=self._child.log_text(), stacks=outcome.stacks)
+        answer.starved_s = outcome.usage.starved_s
         if outcome.kind != "done" or not (folder / messages.RESULT).exists():
             answer.kind, answer.cause = _explain(outcome, answer)
         elif "failure" in (record := messages.read(folder / messages.RESULT)):

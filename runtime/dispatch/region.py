@@ -115,7 +115,7 @@ class Region:
         else:
             with FlopCounter() as counter:
                 result = run()
-            tally.flops = counter.total
+            tally.flops, self._dispatch.step.is_steady = counter.total, False
         if plan.awaited is not None:
             plan.awaited.work += tally.flops
         return result

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -19,18 +19,20 @@ from ..failure import first_line, is_device_fault
 from ..options import AUTO
 from ..planning.plan import Compiled, Eager
 from ..shield import fault
+from ..tuning.judge import Judge, Way
+from ..tuning.rivals import try_rivals
 from . import foreign_code
 from .flop_share import FlopShare
 from .outcome import PROBE, Journal, RunOutcome, rows_of
 from .region import Dispatch, Region
-from .rivals import try_rivals
-from .speed import StepSpeeds
 from .step import Shortcuts, Step
-from .step_timer import StepTimer
+from .tally import Tally
 
 Result = TypeVar("Result")
 
 _SLOWER = "real steps were slower with it than without"
+_SHORTEST_BUILDS_S = 30.0
+"""A worker's start, one build and two timings."""
 
 log = logging.getLogger("kiln")
 
@@ -44,28 +46,18 @@ class RunHeading:
     node_settings: dict[str, tuple[Any, str]]
 
 
-class _StepKind(NamedTuple):
-    workload: Hashable
-    calls: int
-    artifacts: frozenset[str]
-
-
 class Run:
     def __init__(
         self,
         heading: RunHeading,
         dispatch: Dispatch,
         recorder: CrashRecorder,
-        timer: StepTimer,
-        speeds: StepSpeeds,
+        judge: Judge,
         journal: Journal,
         shortcuts: Shortcuts | None,
     ) -> None:
         self._heading, self.dispatch, self._recorder = heading, dispatch, recorder
-        self._timer, self._journal, self._shortcuts = timer, journal, shortcuts
-        self._speeds = speeds
-        self._kinds: dict[Hashable, _StepKind] = {}
-        """By workload, that of its latest steady step in which no cache skipped blocks."""
+        self._judge, self._journal, self._shortcuts = judge, journal, shortcuts
         self._prompt_id = host.prompt_id()
         self._share = FlopShare()
         self._tree: ModelTree | None = None
@@ -87,17 +79,17 @@ class Run:
         Steps of one `workload` have the same sizes.
         With `keeps_weights`, ComfyUI changes no weight between this run's steps.
         """
-        dispatch, timer = self.dispatch, self._timer
-        tree = self._look_at(model)
-        is_alone = workload is not None and dispatch.queue.running is None
-        is_timed = is_alone and dispatch.node.backend == AUTO
-        workload, epoch = (workload, dispatch.node.options), dispatch.queue.changes
-        if aside := _reason_to_stand_aside() or (is_timed and timer.is_slower(workload, epoch) and _SLOWER):
+        dispatch, tree = self.dispatch, self._look_at(model)
+        is_repeatable = is_repeatable and not foreign_code.is_on_modules([model])
+        is_alone, epoch = dispatch.queue.running is None, dispatch.queue.changes
+        key = repr((workload, is_repeatable, *dispatch.node.shaping_options))
+        if aside := _reason_to_stand_aside():
             return self.stand_aside(function, aside, workload)
+        if (way := self._judge.way(key, is_alone=is_alone)) is Way.ASIDE:
+            return self.stand_aside(function, _SLOWER, workload)
 
-        kind = self._kinds.get(workload)
-        is_probe = is_timed and (timer.take_probe(workload, epoch) or self._speeds.take_probe(kind))
-        is_repeatable = is_repeatable and not (dispatch.has_met_foreign_code or foreign_code.is_on_modules([model]))
+        is_probe, is_timed = way is Way.PROBE, dispatch.node.backend == AUTO
+        is_repeatable = is_repeatable and not dispatch.has_met_foreign_code
         counter = None if is_probe or tree.has_compiled_parts else self._share.counter_for(workload)
         if not (is_repeatable and keeps_weights):
             self._weights_period = object()
@@ -117,27 +109,19 @@ class Run:
 
         if self._shortcuts:
             self._shortcuts.end_step(step, seconds)
-        is_alone = is_alone and is_finite and dispatch.queue.changes == epoch
-        is_timed = is_timed and is_alone
         if is_probe:
             self._count_as_eager(PROBE, step.outermost_calls, workload)
-            if is_timed:
-                timer.note_eager_step(workload, epoch, step.outermost_calls, seconds)
-                if kind is not None and kind.calls == step.outermost_calls:
-                    self._speeds.note_eager(kind, seconds)
-            return result
-        self._count(step, workload)
-        if not (is_alone and step.is_steady and step.compiled):
-            return result
-        used = frozenset(plan.artifact.entry.id for plan in _compiled_plans(step))
-        kind = _StepKind(workload, step.outermost_calls, used)
-        if kind.calls >= self._kinds.get(workload, kind).calls:
-            self._kinds[workload] = kind
+        else:
+            self._count(step, workload)
         # Counting FLOPs slows a step, and without the check for NaN nothing has waited for the device.
-        if counter is None and (is_timed or dispatch.compiled.checks_results):
-            self._speeds.note_compiled(kind, seconds)
-        if is_timed:
-            timer.note_compiled_step(workload, epoch, step.outermost_calls, used, seconds, _time_in_eager(step))
+        has_waited = is_timed or (bool(step.compiled) and dispatch.compiled.checks_results)
+        if not (is_finite and has_waited and step.is_steady and counter is None):
+            return result
+        is_alone = is_alone and dispatch.queue.changes == epoch
+        if not step.compiled and (is_alone or not is_probe):
+            self._judge.note_eager(key, step.outermost_calls, seconds, is_probe=is_probe)
+        elif step.compiled and is_alone:
+            self._judge.note_compiled(key, step.outermost_calls, seconds, _compiled_plans(step), _time_in_eager(step))
         return result
 
     def stand_aside(self, function: Callable[[], Result], reason: str, workload: Hashable = None) -> Result:
@@ -232,11 +216,14 @@ class Run:
             heading.node_settings,
             self._shortcuts.end_run() if self._shortcuts else "",
             self._share.value(),
-            next(filter(None, map(self._speeds.sentence, self._kinds.values())), ""),
+            self._judge.end_run(),
         )
         self._journal.add(outcome)
         dispatch.queue.board.end_run(dispatch.planner.address, outcome.summary())
-        try_rivals(tallies, on_all=dispatch.planner.tries_all)
+        plans = [tally.plan for tally in sorted(tallies, key=_work, reverse=True)]
+        build_s = sum(dict(row.build for row in outcome.rows if row.build).values())
+        if dispatch.planner.is_thorough or self._judge.would_repay(max(build_s, _SHORTEST_BUILDS_S)):
+            try_rivals(plans, on_all=dispatch.planner.tries_all)
         self._regions, self._tree = [], None
 
 
@@ -246,6 +233,10 @@ def _blame_launched(step: Step, error: Exception) -> None:
         for plan in {plan.artifact: plan for plan in step.launched}.values():
             plan.candidate.quarantine(plan.artifact, first_line(error))
         step.launched.clear()
+
+
+def _work(tally: Tally) -> int:
+    return tally.flops * (tally.compiled_calls + tally.eager_calls)
 
 
 def _compiled_plans(step: Step) -> list[Compiled]:

@@ -71,7 +71,7 @@ class Step:
     waited_s: float = 0.0
     """For the device, in the checks for NaN."""
     is_steady: bool = True
-    """No artifact was new to it, so its time means something."""
+    """Nothing was compared, counted or recorded in it, so its time means something."""
     launched: list[Compiled] = field(default_factory=list)
     """Since the device was last known to be sound. A GPU reports a fault some calls after the one that caused it."""
     sound_code: set[Guards] = field(default_factory=set)

@@ -29,8 +29,8 @@ class CallSite:
     builds: Counter[str]
     """By position, how many this kind of block has asked for in the run."""
     address: str | None = None
-    is_usual_size: bool = False
-    """Whether calls of these exact sizes keep coming."""
+    is_thorough: bool = False
+    """Whether `auto` is to time all that it builds."""
 
 
 class CallPlanner:
@@ -53,17 +53,10 @@ class CallPlanner:
         self._candidates, self._site, self._misses = candidates, site, misses
         self._builds: dict[Candidate, BuildRequest] = {}
         self._trials: dict[Artifact, BuildRequest] = {}
-        self._timings: dict[Artifact, BuildRequest] = {}
+        self._timings: set[Artifact] = set()
 
     def plan(self) -> Plan:
         plan = self._look()
-        if isinstance(plan, (Compiled, Eager)) and plan.speedup is not None and self._misses is None:
-            plan = replace(
-                plan,
-                rivals={
-                    each.name: partial(self._has_won, each) for each in self._candidates[1:] if each.config.recipes
-                },
-            )
         if isinstance(plan, Eager):
             patches = patch_names(self._site.options)
             return replace(self._with_what_to_install(plan), applies=lambda options: patch_names(options) == patches)
@@ -82,13 +75,26 @@ class CallPlanner:
         return replace(plan, reason=f"{plan.reason}, and {hint}")
 
     def _has_won(self, rival: Candidate) -> bool:
-        if rival.is_exact_twin and not self._site.is_usual_size:
-            return False
+        """Asks for the rival's build, and for the timings that will tell."""
         found = {candidate: candidate.find(self._site.options) for candidate in self._candidates}
         if found[rival].is_empty and not self._obstacle(rival):
-            self._ask_for_build(rival, found[rival], is_spare=True)
-        speedups = {each: each.speedup(result.artifact) or 0 for each, result in found.items() if result.artifact}
-        return speedups.pop(rival, 0) > _WINS_BY * max([1, *speedups.values()])
+            self._ask_for_build(rival, found[rival], is_spare=True, is_rival=True)
+        ready = {each: result.artifact for each, result in found.items() if result.artifact}
+        ready = {
+            each: artifact for each, artifact in ready.items() if not (artifact.declined or each.awaits_trial(artifact))
+        }
+        are_timed = [self._have_timed(*pair) for pair in ready.items()]
+        speedups = {each: each.speedup(artifact) or 0 for each, artifact in ready.items()}
+        return all(are_timed) and speedups.pop(rival, 0) > _WINS_BY * max([1, *speedups.values()])
+
+    def _have_timed(self, candidate: Candidate, artifact: Artifact) -> bool:
+        if artifact in self._timings:
+            return False
+        if self._misses is not None or candidate.speedup(artifact) is not None or candidate.timing_failure(artifact):
+            return True
+        self._timings.add(artifact)
+        self._submit(candidate.timing_request(artifact), Priority.SPARE)
+        return False
 
     def build_ahead(self) -> None:
         """For a call that may come later. The likeliest backend builds it when nothing else is to do."""
@@ -122,7 +128,6 @@ class CallPlanner:
         elif needed:
             if needed not in self._builds:
                 request = self._ask_for_build(needed, found[needed], is_spare=False)
-                self._ask_for_other_batch(needed)
                 if self._node.waits:
                     return Wait(request)
             return Eager(_reason_while_asked(self._builds[needed]), awaited=self._builds[needed])
@@ -158,22 +163,18 @@ class CallPlanner:
         failure = min(failures, key=lambda failure: failure.stage == "probe")
         return Descend(failure.explain(), failure) if failure.is_untraced else Eager.after(failure)
 
-    def _ask_for_build(self, candidate: Candidate, found: Found, *, is_spare: bool) -> BuildRequest:
+    def _ask_for_build(
+        self, candidate: Candidate, found: Found, *, is_spare: bool, is_rival: bool = False
+    ) -> BuildRequest:
         site = self._site
         request = candidate.build_request(site.options, site.input_names, found.changed)
-        request.wants_timing = self._node.backend == AUTO and not candidate.config.target
+        request.wants_timing = (site.is_thorough or is_rival) and not candidate.config.target
+        if self._node.backend == AUTO and not is_spare:
+            request.guesses = list(candidate.requests_for_other_batches(site.options, site.input_names))
         site.builds[site.position] += not is_spare
         priority = Priority.SPARE if is_spare else Priority.WAITED if self._node.waits else Priority.NEEDED
         self._builds[candidate] = self._submit(request, priority)
         return self._builds[candidate]
-
-    def _ask_for_other_batch(self, candidate: Candidate) -> None:
-        site = self._site
-        if self._node.backend != AUTO:
-            return
-        for request in candidate.requests_for_other_batches(site.options, site.input_names):
-            request.wants_timing = not candidate.config.target
-            self._submit(request, Priority.SPARE)
 
     def _submit(self, request: BuildRequest, priority: Priority) -> BuildRequest:
         request.address, request.priority = self._site.address, priority
@@ -186,7 +187,7 @@ class CallPlanner:
         for candidate, artifact in untried.items():
             if artifact not in self._trials:
                 request, waits = candidate.trial_request(artifact), self._node.waits and not tried
-                request.wants_timing = self._node.backend == AUTO
+                request.wants_timing = self._site.is_thorough
                 self._trials[artifact] = self._submit(request, Priority.WAITED if waits else Priority.NEEDED)
                 # If the trial fails, the build that may have led here is asked for again, on the card.
                 self._builds.pop(candidate, None)
@@ -200,40 +201,41 @@ class CallPlanner:
         )
 
     def _choose(self, ready: dict[Candidate, Artifact]) -> Plan:
+        """The likeliest, unless `auto` has had reason to time it. Then it is the fastest, which may be eager."""
+        best = next(iter(ready))
         if self._node.backend != AUTO:
-            return self._adopt(*next(iter(ready.items())), None)
-        speedups = {candidate: candidate.speedup(artifact) for candidate, artifact in ready.items()}
-        timed = {candidate: speedup for candidate, speedup in speedups.items() if speedup is not None}
-        reason = "it is built, and waits to be timed between prompts"
-        for candidate, artifact in ready.items():
-            if candidate in timed:
-                continue
-            if failure := candidate.timing_failure(artifact):
-                reason = failure.explain()
-            elif artifact not in self._timings:
-                waits = self._node.waits and not timed
-                priority = Priority.WAITED if waits else Priority.NEEDED
-                self._timings[artifact] = self._submit(candidate.timing_request(artifact), priority)
-                if waits:
-                    return Wait(self._timings[artifact])
-        if not timed:
-            return Eager(reason, awaited=next((each for each in self._timings.values() if not each.has_ended), None))
-        best = max(timed, key=timed.__getitem__)
-        if timed[best] >= _WORTH_USING:
-            return self._adopt(best, ready[best], timed[best])
+            return self._adopt(best, ready[best])
+        plan: Plan | None = None
+        if best.speedup(ready[best]) is not None:
+            speedups = {candidate: candidate.speedup(artifact) or 0 for candidate, artifact in ready.items()}
+            best = max(speedups, key=speedups.__getitem__)
+            if speedups[best] < _WORTH_USING:
+                plan = Eager(self._why_not_faster(best))
+        plan = plan or self._adopt(best, ready[best])
+        if isinstance(plan, Wait) or self._misses is not None:
+            return plan
+        rivals = {each.name: partial(self._has_won, each) for each in self._candidates[1:] if each.config.recipes}
+        return replace(plan, rivals=rivals)
+
+    def _why_not_faster(self, best: Candidate) -> str:
         reason, likeliest = f"{best.config.name} was not faster than eager", self._configs[0]
         if (lack := likeliest.unavailable) and not likeliest.missing:
             reason += f", and {likeliest.name} cannot be tried: {lack.cause}"
-        return Eager(reason, speedup=timed[best])
+        return reason
 
-    def _adopt(self, candidate: Candidate, artifact: Artifact, speedup: float | None) -> Plan:
+    def _adopt(
+        self,
+        candidate: Candidate,
+        artifact: Artifact,
+    ) -> Plan:
         try:
             if failure := candidate.load(artifact):
                 return Eager.after(failure)
         except FileNotFoundError:
             return self._look()
         only_launches = candidate.recipe_of(artifact.entry).replayable and not artifact.calls_back
-        return Compiled(artifact, candidate, only_launches, speedup, applies=artifact.guards.hold)
+        have_timed = partial(self._have_timed, candidate, artifact)
+        return Compiled(artifact, candidate, only_launches, applies=artifact.guards.hold, have_timed=have_timed)
 
 
 def _reason_while_asked(request: BuildRequest) -> str:

@@ -1,6 +1,5 @@
 """What one backend has, or could build, for one region call."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -33,8 +32,6 @@ class Records:
     history: History
     breaker: CircuitBreaker
     failures: FailureLog
-    runs_at_size: Counter[str] = field(default_factory=Counter)
-    """By the digest of a key with exact sizes."""
     unimportable: dict[str, str] = field(default_factory=dict)
     """By its module's name, why no worker can import a pack's file. That holds for all its classes at every size."""
 
@@ -86,7 +83,7 @@ class Candidate:
         self._seen: set[str] = set()
 
     def requests_for_other_batches(self, options: Options, names: list[str]) -> Iterator[BuildRequest]:
-        """To follow this call's own build. Each ends at once if that one's artifact turns out to take its batch too."""
+        """To follow this call's own build, unless its artifact turns out to take their batch too."""
         for call in keys.at_other_batches(self._call) if self.config.shapes == "dynamic" else ():
             other = Candidate(self._records, self.config, call, self._attributes, self._known_keys)
             # A guess that cannot be built is not worth a second recipe, or a build for one size.
@@ -95,10 +92,6 @@ class Candidate:
             request = other.build_request(options, names, "another batch or cfg may follow")
             request.attempts, request.other_keys, request.is_optional = request.attempts[:1], [self._key], True
             yield request
-
-    def count_run(self) -> int:
-        self._records.runs_at_size[self._static_key.digest] += 1
-        return self._records.runs_at_size[self._static_key.digest]
 
     def find(self, options: Options) -> Found:
         found = Found()

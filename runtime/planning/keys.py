@@ -140,11 +140,7 @@ def _is_same_block(key: Key, other: Key) -> bool:
 
 def _changes(key: Key, other: Key, request: Request, names: list[str]) -> list[str]:
     differences = key.differences(other)
-    changes = [
-        f"its {part} changed" if part in _DIGESTED else f"{part} {old or 'none'} → {new or 'none'}"
-        for part, (old, new) in differences.items()
-        if part != SIZES
-    ]
+    changes = [_change_of(part, old, new) for part, (old, new) in differences.items() if part != SIZES]
     if SIZES in differences and "arguments" not in differences:
         for name, before, (shape, dtype) in zip(names, pattern_of(other), request["inputs"], strict=True):
             changes += [
@@ -153,6 +149,12 @@ def _changes(key: Key, other: Key, request: Request, names: list[str]) -> list[s
                 if old not in (None, new) and dtype not in map(dtype_name, (RULER, NUMBER))
             ]
     return list(dict.fromkeys(changes))
+
+
+def _change_of(part: str, old: str | None, new: str | None) -> str:
+    if part.endswith(" backend"):
+        return "Kiln was updated"
+    return f"its {part} changed" if part in _DIGESTED else f"{part} {old or 'none'} → {new or 'none'}"
 
 
 def _size_name(parameter: str, dimension: int, rank: int) -> str:

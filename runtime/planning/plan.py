@@ -15,7 +15,7 @@ class _Settled:
     applies: Callable[[Options], bool] = field(default=lambda _: True, kw_only=True, compare=False)
     """Whether it still holds for a later call of the run, which has these `transformer_options`."""
     awaited: BuildRequest | None = field(default=None, kw_only=True, compare=False)
-    """The build or timing for want of which the call runs in eager."""
+    """The build for want of which the call runs in eager."""
     rivals: Mapping[str, Callable[[], bool]] = field(default_factory=dict, kw_only=True, compare=False)
     """What `auto` could try besides. Each tells whether it is the fastest here, and asks for what it takes to know."""
 
@@ -26,15 +26,14 @@ class Compiled(_Settled):
     candidate: Candidate
     only_launches: bool
     """Whether the artifact keeps no memory between calls and calls no Python, as a CUDA graph requires."""
-    speedup: float | None = None
-    """As timed for `auto`."""
+    have_timed: Callable[[], bool] = field(default=lambda: True, kw_only=True, compare=False)
+    """Asks the worker to time the artifact against eager, and tells whether that is over."""
 
 
 @dataclass(frozen=True)
 class Eager(_Settled):
     reason: str
     failure: Failure | None = None
-    speedup: float | None = None
 
     @classmethod
     def after(cls, failure: Failure) -> "Eager":

@@ -23,14 +23,15 @@ from .call_planner import CallPlanner, CallSite
 from .candidate import Candidate, Records
 from .drafts import Draft, DraftFirst, draft_config, is_heavy
 
-_RUNS_BEFORE_EXACT_SIZES = 3
-
 
 class Planner:
     def __init__(
         self, node: NodeOptions, settings: Settings, records: Records, queue: BuildQueue, address: str | None = None
     ) -> None:
         self.address, self.tries_all = address, settings.try_all
+        is_high_effort = node.options is not None and node.options.effort == "high"
+        self.is_thorough = node.backend == AUTO and (settings.try_all or is_high_effort)
+        """Whether `auto` times all that it builds, and tries rivals from the first run."""
         self._node, self._settings, self._records, self._queue = node, settings, records, queue
         self._configs: dict[torch.device, list[BackendConfig]] = {}
         self._known_keys: defaultdict[str | None, list[Key]] = defaultdict(list)
@@ -80,8 +81,6 @@ class Planner:
         configuration = keys.configuration(request)
         known_keys = self._known_keys[configuration]
         candidates = self._candidates(configs, request, block, known_keys)
-        runs = candidates[0].count_run() if candidates else 0
-        is_usual_size = self.tries_all or runs >= _RUNS_BEFORE_EXACT_SIZES
         title = f"{cls.__name__} {call.form.sizes}"
         site = CallSite(
             title,
@@ -90,7 +89,7 @@ class Planner:
             position,
             self._builds[configuration],
             self.address,
-            is_usual_size,
+            self.is_thorough,
         )
         misses = self._records.library.misses if self._settings.mode == "cache-only" else None
         planner = CallPlanner(self._node, self._queue, everyone, candidates, site, misses)

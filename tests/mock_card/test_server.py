@@ -32,7 +32,7 @@ def server(tmp_path_factory, card):
 
 @pytest.fixture(scope="module")
 def first_render(server):
-    """The builds and timings that it asked for are done."""
+    """The builds and trials that it asked for are done."""
     twins = render_twins(server, MODEL, kiln=DEFAULTS)
     settle(server)
     return twins

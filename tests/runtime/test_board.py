@@ -5,7 +5,6 @@ import pytest
 from comfyui_kiln.runtime.builds.jobs import JobList
 from comfyui_kiln.runtime.builds.queue import BuildQueue
 from comfyui_kiln.runtime.builds.request import JobResult, Priority
-from comfyui_kiln.runtime.dispatch.speed import StepSpeeds
 from runtime.fakes import TURN_AFTER_S, Clock, Server, build
 
 NODE = "workflow/2"
@@ -67,22 +66,7 @@ def test_cancel_all_stops_one_model_until_its_next_run(bench):
     assert not bench.run("D")[0].has_ended
 
 
-@pytest.mark.parametrize(
-    ("eager_s", "sentence"),
-    [
-        (None, "Compiled: 2.1 s a step"),
-        (3.8, "1.8× faster: 2.1 s a step, 3.8 s without Kiln"),
-        (2.12, "No faster: 2.1 s a step, 2.1 s without Kiln"),
-        (0.7, "3.0× slower: 2.1 s a step, 700 ms without Kiln"),
-    ],
-)
-def test_the_speed_is_that_of_whole_steps_and_takes_one_eager_step(eager_s, sentence):
-    speeds = StepSpeeds()
-    for seconds in (2.1, 9.0, 2.0):
-        assert not speeds.take_probe("kind")
-        speeds.note_compiled("kind", seconds)
-    assert speeds.take_probe("kind")
-    if eager_s:
-        speeds.note_eager("kind", eager_s)
-        assert not speeds.take_probe("kind")
-    assert speeds.sentence("kind") == sentence
+def test_turning_the_switch_off_cancels_only_its_own_models_jobs(bench):
+    (own,), (other,) = bench.run(["A"], "everywhere/UNetModel"), bench.run(["B"])
+    bench.queue.cancel_under("everywhere/")
+    assert (own.has_ended, other.has_ended) == (True, False)

@@ -97,6 +97,7 @@ def test_size_conditions():
         ("worker/precision.py", "LIMIT = 1", {"inductor", "iree"}),
         ("contract/values.py", "LIMIT = 1", {"inductor", "iree"}),
         ("backends/inductor/build.py", '\n# Why.\n"""More of\nthe same."""', set()),
+        ("backends/inductor/toolchain.py", 'HINT = "pip install another"', set()),
         ("backends/inductor/cpu/kernels/tile.h", "// Why.\n/* More of\nthe same. */", set()),
     ],
 )

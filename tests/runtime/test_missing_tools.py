@@ -26,6 +26,9 @@ def test_the_command_has_a_line_of_its_own(bench, monkeypatch, fate):  # noqa: F
     if fate == "went wrong":
         bench.fails["build"] = "compiler", "compile"
     backend = "inductor" if fate == "is not asked for" else "auto"
+    if fate == "not faster":
+        bench.plan(backend=backend, mode="wait").have_timed()
+        bench.work()
     plan = bench.plan(backend=backend, mode="background" if fate == "is being built" else "wait")
     shown = plan.failure.explain() if plan.failure else f"{plan.reason}."
     assert fate in shown or backend == "inductor"

@@ -23,14 +23,13 @@ from comfyui_kiln.runtime.builds.queue import BuildQueue
 from comfyui_kiln.runtime.builds.request import BuildRequest, Rehearsal
 from comfyui_kiln.runtime.builds.retry import Retry
 from comfyui_kiln.runtime.builds.worker_process import Answer
-from comfyui_kiln.runtime.dispatch.rivals import try_rivals
-from comfyui_kiln.runtime.dispatch.tally import Tally
 from comfyui_kiln.runtime.options import NodeOptions, Options
 from comfyui_kiln.runtime.planning import drafts
 from comfyui_kiln.runtime.planning.candidate import Records
 from comfyui_kiln.runtime.planning.plan import Compiled, Descend, Eager, Wait
 from comfyui_kiln.runtime.planning.planner import Planner
 from comfyui_kiln.runtime.settings import Settings
+from comfyui_kiln.runtime.tuning.rivals import try_rivals
 from runtime.fakes import TURN_AFTER_S, Clock, Server
 
 GUARDS = {"presence": [], "values": [], "keys": [], "code": [], "sizes": [], "attributes": []}
@@ -122,14 +121,23 @@ def test_a_background_run_is_eager_until_its_build_is_done(bench):
     assert bench.tasks == [("inductor", "build")]
 
 
-def test_auto_waits_for_one_build_and_its_timing_and_later_takes_the_fastest(bench):
+def test_auto_builds_once_and_uses_that_until_a_rival_is_asked_for_and_wins(bench):
     bench.speedups["iree"] = 3.0
     assert bench.plan(backend="auto", **WAIT).artifact.backend == "inductor"
-    assert bench.tasks == [("inductor", "build"), ("inductor", "timing")]
+    bench.work()
+    assert bench.tasks == [("inductor", "build")]
     assert not bench.plan(backend="auto").rivals["iree"]()
     bench.work()
     assert bench.plan(backend="auto").artifact.backend == "iree"
-    assert [task for task in bench.tasks if task[0] == "iree"] == [("iree", "build"), ("iree", "timing")]
+    assert sorted(bench.tasks[1:]) == [("inductor", "timing"), ("iree", "build"), ("iree", "timing")]
+
+
+@pytest.mark.parametrize("is_by_effort", [False, True])
+def test_a_thorough_auto_times_what_it_builds(bench, is_by_effort):
+    bench.settings.try_all = not is_by_effort
+    bench.plan(backend="auto", options=Options(effort="high") if is_by_effort else None, **WAIT)
+    bench.work()
+    assert bench.tasks == [("inductor", "build"), ("inductor", "timing")]
 
 
 @pytest.mark.parametrize(("speedup", "tried"), [(1.5, {"GELU"}), (3.0, {"GELU", "SiLU"})])
@@ -137,24 +145,21 @@ def test_a_second_backend_is_tried_on_the_heaviest_block_and_goes_on_only_if_it_
     bench.speedups["iree"] = speedup
     for _ in range(3):
         plans = {cls: bench.plan(cls, backend="auto", **WAIT) for cls in (nn.SiLU, nn.GELU)}
-        try_rivals(
-            [Tally("", "", plan, flops=9 if cls is nn.GELU else 1, compiled_calls=1) for cls, plan in plans.items()]
-        )
+        try_rivals([plans[nn.GELU], plans[nn.SiLU]])
         bench.work()
     assert {job.region for job in bench.jobs.all() if job.backend == "iree"} == tried
 
 
-def test_auto_builds_for_all_sizes_first_and_for_one_size_once_that_keeps_coming(bench):
+def test_auto_builds_for_all_sizes_and_code_for_one_size_is_a_rival(bench):
     def run(size):
-        plan = bench.plan(nn.SiLU, size, backend="auto", **WAIT)
-        plan.rivals["inductor at exact sizes"]()
-        bench.work()
-        return plan.artifact.entry.key.parts["sizes"]
+        return bench.plan(nn.SiLU, size, backend="auto", **WAIT)
 
-    assert {run(size) for size in (4, 5, 6, 4)} == {"[[1,null,null]]"}
-    assert bench.tasks.count(("inductor", "build")) == 1
+    assert run(4).artifact is run(5).artifact and not run(4).have_timed()
+    bench.work()
     bench.speedups["inductor"] = 3.0
-    assert [run(4), run(4), run(5)] == ["[[1,null,null]]", "[[1,4,8]]", "[[1,null,null]]"]
+    run(4).rivals["inductor at exact sizes"]()
+    bench.work()
+    assert [run(size).artifact.entry.key.parts["sizes"] for size in (4, 5)] == ["[[1,4,8]]", "[[1,null,null]]"]
 
 
 def test_the_build_whose_calls_do_the_most_work_goes_first(bench):
@@ -163,8 +168,10 @@ def test_the_build_whose_calls_do_the_most_work_goes_first(bench):
     assert bench.queue.start_next() is heavy
 
 
-def test_auto_keeps_eager_when_it_is_faster(bench):
+def test_auto_leaves_a_block_in_eager_once_it_was_timed_and_is_to_blame(bench):
     bench.speedups["inductor"] = 0.9
+    assert not bench.plan(backend="auto", **WAIT).have_timed()
+    bench.work()
     assert bench.plan(backend="auto", **WAIT).reason == "inductor was not faster than eager"
 
 
@@ -296,16 +303,15 @@ def recipe_of(plan):
     return plan.artifact.entry.meta["recipe"]
 
 
-@pytest.mark.parametrize(("backend", "later"), [("inductor", ["build"]), ("auto", ["build", "timing"])])
-def test_a_sampler_waits_only_for_a_draft_which_the_real_build_replaces(heavy, backend, later):
+@pytest.mark.parametrize("backend", ["inductor", "auto"])
+def test_a_sampler_waits_only_for_a_draft_which_the_real_build_replaces(heavy, backend):
     assert recipe_of(heavy.plan(backend=backend, **WAIT)) == "draft"
-    assert isinstance(heavy.plan(backend=backend), Eager), "nothing has timed the draft"
-    heavy.work(until=lambda: len(heavy.tasks) == len(later))
+    assert isinstance(heavy.plan(backend=backend), Eager), "only a sampler that waits takes a draft"
     assert recipe_of(heavy.plan(backend=backend, **WAIT)) == "draft"
     heavy.work()
     final = heavy.plan(backend=backend, **WAIT)
     assert (recipe_of(final), final.artifact.entry.meta["why"]) == ("only", "")
-    assert [kind for _, kind in heavy.tasks] == ["draft", *later]
+    assert [kind for _, kind in heavy.tasks] == ["draft", "build"]
 
 
 def test_a_new_size_runs_the_same_draft_without_a_wait(heavy):
@@ -316,8 +322,9 @@ def test_a_new_size_runs_the_same_draft_without_a_wait(heavy):
 
 def test_a_draft_does_not_outlast_a_build_that_was_not_faster(heavy):
     heavy.speedups["inductor"] = 0.9
-    heavy.plan(backend="auto", **WAIT)
-    heavy.work()
+    for _ in range(2):
+        heavy.plan(backend="auto", **WAIT).have_timed()
+        heavy.work()
     assert heavy.plan(backend="auto", **WAIT).reason == "inductor was not faster than eager"
 
 

@@ -109,6 +109,14 @@ def test_no_build_is_thrown_away_for_a_timing_that_a_sampler_waits_for(bench):
     assert not bench.queue.must_stop(running)
 
 
+@pytest.mark.parametrize("fits", [True, False])
+def test_another_batch_is_built_only_if_the_first_artifact_does_not_take_it(bench, fits):
+    first = bench.queue.submit(build(guesses=[build("Other batch", is_served_by=lambda _: fits)]))
+    assert bench.queue.open_requests() == [first]
+    bench.succeed(bench.queue.start_next())
+    assert [each.priority for each in bench.queue.open_requests()] == [Priority.SPARE] * (not fits)
+
+
 def test_a_dropped_build_says_why(bench):
     request = bench.queue.submit(build())
     bench.queue.finish(bench.queue.start_next(), JobResult(Kind.DROPPED, FAILURE))

@@ -82,7 +82,7 @@ def test_the_server_loads_an_artifact_only_after_its_trial(bench):
 
 def test_a_sampler_that_waits_starts_each_kind_of_worker_once(bench):
     assert all(isinstance(bench.plan(cls, backend="auto", **WAIT), Compiled) for cls in (nn.SiLU, nn.GELU))
-    assert bench.tasks == ["fake", "trial", "timing", "load"] * 2
+    assert bench.tasks == ["fake", "trial", "load"] * 2
     assert len(bench.workers) == 2
 
 

@@ -11,7 +11,7 @@ from comfyui_kiln.runtime.settings import Settings
 from harness import add_node, has_gpu, lora, relative_error
 from support.injection import copy_cache, entries, tamper
 from support.servers import start_server, warnings
-from support.twins import TOLERANCE, open_jobs, render_twins, settle, twin_workflow
+from support.twins import TOLERANCE, render_twins, settle, twin_workflow
 
 IREE = {"backend": "iree"}
 SLOW = pytest.mark.slow
@@ -58,8 +58,7 @@ def test_auto_times_every_backend_and_keeps_the_fastest(warm_cache, tmp_path):
     tamper(warm_cache, "SpatialTransformer", "__import__('time').sleep(1)")
     with start_server(tmp_path, warm_cache, env={"KILN_TRY_ALL": "true"}) as server:
         first = render_twins(server, kiln={**AUTO, "mode": "background"}, options=STATIC)
-        assert first.compiled == 0
-        assert "waits to be timed" in first.report
+        assert first.compiled > 0
         settle(server)
         render_twins(server, kiln=AUTO, options=STATIC)
         settle(server)
@@ -96,14 +95,14 @@ def test_auto_times_every_backend_and_keeps_the_fastest(warm_cache, tmp_path):
 
 
 @pytest.mark.slow
-def test_auto_waits_for_the_likeliest_backend_only(cold, tmp_path):
+def test_auto_builds_with_the_likeliest_backend_only_and_times_nothing(cold, tmp_path):
     cache = copy_cache(cold[0], tmp_path / "cache", without=["SpatialTransformer"])
     with start_server(tmp_path, cache) as server:
         twins = render_twins(server, kiln=AUTO)
         assert twins.error < TOLERANCE
         assert twins.compiled > 0
-        assert [job["backend"] for job in twins.jobs if job["state"] == "done"][:2] == ["inductor"] * 2
-        assert "iree" in {job["backend"] for job in open_jobs(server)}
+        settle(server)
+        assert {(job["backend"], job["recipe"]) for job in server.status()["jobs"]} == {("inductor", "wrapper")}
 
 
 @pytest.mark.slow

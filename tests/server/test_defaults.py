@@ -5,13 +5,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from comfyui_kiln.runtime.artifacts.cache import Cache
-from comfyui_kiln.runtime.artifacts.history import History
-from comfyui_kiln.runtime.settings import Settings, load_settings
+from comfyui_kiln.runtime.settings import load_settings
 from comfyui_kiln.runtime.switch import ApplySwitch
 from harness import compiled_share, relative_error, workflow
 from harness.graphs import vae_workflow
-from support.injection import copy_cache, entries
+from support.injection import copy_cache
 from support.servers import patch, start_server
 from support.twins import TOLERANCE, open_jobs, render_twins, settle, wait_for
 
@@ -19,20 +17,11 @@ DEFAULTS = {"backend": "auto", "mode": "background"}
 SMALL = {"model": "wan", "size": 64}
 
 
-def call_everything_faster(cache, folder):
-    """Which is faster is the machine's business, so the timings are set here."""
-    history = History(Cache(Settings(), cache, folder))
-    for entry in entries(cache):
-        history.note_speedup(entry, 2.0 if entry.key.parts["backend"] == "inductor" else 1.0)
-
-
 @pytest.fixture(scope="module")
 def warmed(tmp_path_factory):
     """A server with no Kiln node but the switch, the jobs of a queue that was never idle, and eager's picture."""
     folder = tmp_path_factory.mktemp("defaults")
-    # A flag that it does not know makes IREE give up at once. test_backends.py has the choice between backends.
-    env = {"KILN_TURN_AFTER_S": "1", "KILN_RECIPE": '{"iree": "kernels"}', "KILN_FLAGS": '{"iree": ["--no-such"]}'}
-    with start_server(folder, folder / "cache", env=env) as server:
+    with start_server(folder, folder / "cache", env={"KILN_TURN_AFTER_S": "1"}) as server:
         graph = workflow(**SMALL, steps=3)
         eager = server.render(graph).latent
         assert server.status()["calls"] == {"compiled": 0, "eager": 0}
@@ -44,10 +33,7 @@ def warmed(tmp_path_factory):
             prompts.append(server.queue(graph))
             server.wait(prompts[-2]).checked()
         server.wait(prompts[-1]).checked()
-        for job in open_jobs(server):
-            server.post(f"/kiln/jobs/{job['id']}/cancel")
         settle(server)
-        call_everything_faster(folder / "cache", folder)
         yield server, jobs, eager
 
 
@@ -62,12 +48,11 @@ def compiled_share_of(server, graph):
 
 
 def test_a_queue_that_is_never_idle_ends_up_compiled_with_no_work_done_twice(warmed):
-    jobs = [job for job in warmed[1] if job["backend"] == "inductor"]
-    assert {job["state"] for job in jobs} == {"done"}
-    # A job that finds its work done takes no time.
-    recipes = Counter(job["recipe"] for job in jobs if job["elapsed_s"] or job["pid"])
-    assert recipes["wrapper"] == recipes["timing"] > 0
-    assert {job["region"] for job in warmed[1] if job["backend"] == "iree"} <= {"WanAttentionBlock"}
+    jobs = warmed[1]
+    assert {(job["backend"], job["state"]) for job in jobs} == {("inductor", "done")}
+    # On a card each has a trial too. Wan has three kinds of block.
+    assert 3 <= Counter(job["recipe"] for job in jobs)["wrapper"] <= 4
+    assert len(jobs) <= 8 and "timing" not in {job["recipe"] for job in jobs}
 
 
 @pytest.mark.parametrize(
@@ -100,7 +85,6 @@ def test_the_switch_changes_no_prompt_reaches_the_vae_and_is_remembered(warmed):
     }
     card = server.get("/kiln/models")["models"][0]
     assert card["title"].startswith("Autoencod") and card["open_jobs"] > 0
-    server.post(f"/kiln/models/cancel?id={card['id']}")
 
     home = server.folder / "user" / "__kiln"
     settings = load_settings(home, {})
@@ -109,6 +93,7 @@ def test_the_switch_changes_no_prompt_reaches_the_vae_and_is_remembered(warmed):
     assert ApplySwitch(settings, home).is_locked and not settings.applies_everywhere
 
     server.post("/kiln/apply/nodes")
+    assert not [job for job in open_jobs(server) if job["state"] == "queued"]
     result, share = compiled_share_of(server, workflow(**SMALL, steps=3))
     assert share == 0 and np.array_equal(result.latent, eager)
 
@@ -140,7 +125,6 @@ def test_an_evenings_changes_need_no_build(tmp_path, model, first_cfg, changes):
         wait_for(lambda: not any(map(is_needed_and_open, server.status()["jobs"])))
         server.post("/kiln/models/cancel?id=/kiln")
         settle(server)
-        call_everything_faster(tmp_path / "cache", tmp_path)
         for change in changes:
             twins = render_twins(server, model, kiln=DEFAULTS, steps=1, **change).assert_right_and_compiled(0.999)
             assert not [job for job in twins.jobs if job["backend"] == "inductor"]

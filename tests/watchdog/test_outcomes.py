@@ -52,6 +52,17 @@ def test_silent_spinning_beside_idle_helpers_is_a_timeout_and_not_a_stall(starte
     assert [usage.elapsed_s for usage in seen] == sorted(usage.elapsed_s for usage in seen)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux says which process waits for a core")
+def test_waiting_for_a_core_does_not_count_against_the_deadline(started, limits):
+    children = [started("mark=ready", "spin") for _ in range(3)]
+    for child in children:
+        for process in [psutil.Process(child.pid), *psutil.Process(child.pid).children(recursive=True)]:
+            process.cpu_affinity(psutil.Process().cpu_affinity()[:1])
+    outcome = children[0].watch(limits(deadline_s=0.8))
+    assert outcome.kind == "timeout", "a spinning one is still stopped"
+    assert outcome.usage.cpu_s > 0.5 and outcome.usage.starved_s > outcome.usage.cpu_s
+
+
 def test_stall(started, limits):
     outcome = started("mark=ready", "sleep").watch(limits(stall_s=0.3))
     assert outcome.kind == "stalled"
@@ -111,7 +122,7 @@ def test_a_low_priority_on_busy_processors_is_no_stall(started, limits, monkeypa
     monkeypatch.setattr(psutil, "cpu_percent", lambda interval: load)
     monkeypatch.setattr(psutil.Process, "cpu_times", lambda _: SimpleNamespace(user=0, system=0))
     child = started("mark=ready", "sleep", low_priority=low_priority)
-    assert child.watch(limits(stall_s=0.3, deadline_s=3)).kind == kind
+    assert child.watch(limits(stall_s=0.3, deadline_s=0.6)).kind == kind
 
 
 @windows_only
