@@ -75,7 +75,7 @@ def server(tmp_path_factory):
 def test_in_a_compiled_run(server, numbers):
     def forgive_artifacts():
         """An error within an artifact's program is held against it, and `retry` alone would have it built anew."""
-        for note in (server.folder / "user" / "__kiln").glob("*/notes/machine/*.json"):
+        for note in (server.folder / "user" / "__kiln").glob("*/notes/*/*.json"):
             if "InjectedError" in note.read_text(encoding="utf-8"):
                 note.unlink()
         server.post("/kiln/retry")

@@ -18,7 +18,8 @@ STATIC = {"shapes": "static"}
 def test_a_cold_cache_is_built_in_a_child(cold):
     cache, twins, state = cold
     twins.assert_right_and_compiled()
-    assert twins.compiles == len(twins.jobs) == len(entries(cache)) > 0
+    builds = [job for job in twins.jobs if job["recipe"] not in ("trial", "rehearsal")]
+    assert twins.compiles == len(builds) == len(entries(cache)) > 0
     assert twins.cache_hits == 0
     assert all(job["state"] == "done" and job["pid"] for job in twins.jobs)
     assert state["compilers"] == []

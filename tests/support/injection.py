@@ -59,13 +59,18 @@ def entries(cache, region=None):
     return [entry for key in keys for entry in store.lookup(key)]
 
 
+def _as_tried(meta):
+    """On a card a new entry would get a trial first, which finds the faults that are meant to reach the server."""
+    return {name: value for name, value in meta.items() if name != "trial"}
+
+
 def copy_cache(source, target, *, without=()):
     """Make `target` hold the artifacts of `source` under new ids, but for those of some regions."""
     for entry in entries(target):
         _store(target).remove(entry)
     for entry in entries(source):
         if entry.key.parts["region"] not in without:
-            _store(target).publish(entry.key, entry.variant, entry.path, entry.meta)
+            _store(target).publish(entry.key, entry.variant, entry.path, _as_tried(entry.meta))
     return target
 
 
@@ -90,4 +95,4 @@ def call(args):
             folder = Path(shutil.copytree(entry.path, Path(scratch, "artifact")))
             with (folder / "wrapper.py").open("a") as source:
                 source.write(wrapper)
-            _store(cache).publish(entry.key, entry.variant, folder, entry.meta)
+            _store(cache).publish(entry.key, entry.variant, folder, _as_tried(entry.meta))
