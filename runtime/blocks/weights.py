@@ -47,7 +47,7 @@ class Weights:
         """The layers whose weights come through ComfyUI's cast in the last layout."""
         self._layout: tuple[Layout, ...] = ()
         self._guards: Any = None
-        self._patched = self._is_direct = self._is_cast_outside = False
+        self._patched = self._is_direct = False
         self._paged: list[nn.Module] = []
         self._fetched: Layers = ()
         """The paged layers whose weights the artifact takes."""
@@ -164,7 +164,7 @@ class Weights:
             tensors[position:position] = inserted[position]
         if tuple(map(layout_of, tensors)) != self._layout:
             raise Uncompilable("a patch changes the shape or type of a weight")
-        is_made_for_call = self._patched or self._captured or self._is_offloaded or self._is_cast_outside
+        is_made_for_call = self._patched or self._captured or self._is_offloaded or (self._borrowed and not self.packed)
         self.are_resident = not is_made_for_call and all(map(host.is_on_pages, self._paged))
         self.are_resident &= all(
             host.is_paged(each.layer) or each.layer.weight.device == device for each in self.packed.values()
@@ -195,22 +195,14 @@ class Weights:
         for tensor in stored:
             if type(tensor) not in PLAIN_TENSORS and not _only_carries_notes(tensor):
                 raise Uncompilable(f"its weights are of the unknown type {type(tensor).__name__}")
-        self._is_cast_outside = any(tensor.dtype in _FP8 for tensor in stored) and not host.compiles_fp8(self.device)
         self.layers_cast = (
             patched
             or any(map(host.is_paged, self._layers))
             or any(tensor.device != self.device for tensor in stored)
-            or self._is_cast_outside
+            or (any(tensor.dtype in _FP8 for tensor in stored) and not host.compiles_fp8(self.device))
         )
         layers = self._layers.items() if self.layers_cast else ()
         self._borrowed = {layer: places for layer, places in layers if self._casts.get(layer, ()) is not None}
-        if any(map(host.is_paged, self._layers)) and not (patched or self._is_cast_outside):
-            # Dynamic VRAM keeps small layers on the card in the file's dtype, and the artifact can cast those.
-            self._borrowed = {
-                layer: places
-                for layer, places in self._borrowed.items()
-                if host.is_paged(layer) or any(stored[at].device != self.device for at in places.values())
-            }
         layout: list[Layout] = list(map(layout_of, stored))
         for layer, places in self._borrowed.items():
             for name, position in places.items():
@@ -242,7 +234,8 @@ class Weights:
             for layer in paged:
                 for name, position in borrowed[layer].items():
                     places[position] = host.paged_place(layer, name)
-            self._on_pages = OnPages(paged, places, self._layout, device)
+            on_card = [at for layer in borrowed.keys() - paged for at in borrowed[layer].values()]
+            self._on_pages = OnPages(paged, places, on_card, self._layout, device)
 
 
 def _only_carries_notes(tensor: torch.Tensor) -> bool:

@@ -18,6 +18,7 @@ from ...contract.tape import ARTIFACT, CONSTANT, Entry
 from ...contract.values import PLAIN_TENSORS, Spec, dtype_name
 from .. import host
 from ..blocks.call import CUDA_ALIGNMENT, Call
+from ..blocks.on_pages import CAST_FROM
 from ..planning.plan import Compiled
 
 OTHER_CODE = "other code takes part in the step"
@@ -152,7 +153,7 @@ class Recorder(host.Observer):
                 form: dict[str, Spec] = {"memory_format": ("torch", "contiguous_format")}
                 self.entries.append(("clone.default", [("slot", slot)], form, slot := self._new_slot(tensor.nbytes)))
             slots.append(slot)
-        slots += map(self._given_slot, weights)
+        slots += map(self._weight_slot, weights)
         artifacts = [each.artifact for each in self.plans]
         if plan.artifact not in artifacts:
             self.plans.append(plan)
@@ -160,6 +161,13 @@ class Recorder(host.Observer):
         self.entries.append((ARTIFACT, (number, slots), {}, [self._result(each, each.nbytes) for each in outputs]))
         self.calls += 1
         self.largest_call_bytes = max(self.largest_call_bytes, sum(tensor.nbytes for tensor in call.tensors))
+
+    def _weight_slot(self, weight: torch.Tensor) -> int:
+        if (stored := vars(weight).get(CAST_FROM)) is None:
+            return self._given_slot(weight)
+        source, slot = self._given_slot(stored), self._new_slot(weight.nbytes)
+        self.entries.append(("_to_copy.default", [("slot", source)], {"dtype": _spec_of_plain(weight.dtype)}, slot))
+        return slot
 
     def _empty_like(self, tensor: torch.Tensor) -> int:
         """For an input that only carries a number, as its length."""

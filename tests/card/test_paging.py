@@ -251,7 +251,7 @@ def test_paged_fp8_weights_are_widened_by_their_own_layers_one_at_a_time(has_lor
 
 
 @needs_paging
-def test_a_small_layer_in_the_files_dtype_is_taken_as_it_is():
+def test_a_small_layer_in_the_files_dtype_keeps_its_block_on_the_quick_way():
     model = Model(card := PagedCard(), share_that_fits=1)
     small = model.modules[0][1]
     del small._v
@@ -264,4 +264,5 @@ def test_a_small_layer_in_the_files_dtype_is_taken_as_it_is():
             taken = weights.take(after_use, model.fetcher)
             while after_use:
                 after_use.pop()()
-    assert taken[2] is small.weight and weights.are_resident
+    assert weights.are_resident and {dtype for _, dtype in weights.layout()} == {torch.float32}
+    assert taken[2].dtype == torch.float32 and torch.equal(taken[2], small.weight.float())

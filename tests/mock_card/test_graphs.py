@@ -118,3 +118,13 @@ def test_a_server_that_died_in_a_recording_leaves_graphs_off_at_the_next_start(s
         assert "CUDA graphs stay off for this card" in restarted.log()
         restarted.post("/kiln/retry")
         assert render(restarted, steps=12, seed=1).counts.graph_launches > 0
+
+
+@pytest.mark.slow
+def test_a_file_in_another_dtype_needs_no_build_and_keeps_its_graph_from_run_to_run(server):
+    render(server)
+    runs = [
+        render(server, checkpoint_dtype=dtype, seed=seed, steps=12) for dtype in ("bf16", "fp32") for seed in (1, 2)
+    ]
+    assert [twins.compiles for twins in runs] == [0] * 4
+    assert all(twins.counts.captures == 0 < twins.counts.graph_launches for twins in runs[1::2])
