@@ -70,7 +70,7 @@ def fingerprint(target: Any) -> str | None:
 def is_stock(function: Any) -> bool:
     """Whether ComfyUI or torch wrote this. The file decides, since `functools.wraps` copies every name."""
     function = _as_function(function)
-    if isinstance(function, (types.BuiltinFunctionType, types.WrapperDescriptorType)):
+    if isinstance(function, (types.BuiltinFunctionType, types.WrapperDescriptorType, types.MethodDescriptorType)):
         return True
     if not isinstance(function, types.FunctionType):
         return False
