@@ -31,6 +31,7 @@ def assert_kiln_was_timed(rows, settings):
     assert all(0 < float(row["Error"]) < 0.05 and row["Compiled"] == "100%" for row in rows_of("Kiln inductor", rows))
 
 
+@pytest.mark.slow
 def test_the_check_of_a_model_fills_its_table(tmp_path):
     rows = pretend(tmp_path, "wan")
     assert_kiln_was_timed(rows, ["plain", "LoRA", "LoRA, short of VRAM"])
