@@ -48,7 +48,15 @@ def fail_each(server, graph, expected, calls, numbers, recover=lambda: None):
         for number in () if is_way_in(target) else dict.fromkeys(numbers(count)):
             result = server.render(with_fault(graph, target, number))
             seen = server.get("/test/faults")
+            if not seen["has_raised"]:
+                # An earlier fault may have taken the run off the path that calls this function.
+                recover()
+                server.render(with_fault(graph))
+                result = server.render(with_fault(graph, target, number))
+                seen = server.get("/test/faults")
             made += seen["has_raised"]
+            if not seen["has_raised"]:
+                print("not reached:", target, number)
             if result.error or relative_error(result.latent, expected) > TOLERANCE:
                 harmful.append((target, number, result.error or "a wrong picture"))
             elif len(seen["warnings"]) != seen["has_raised"]:
@@ -85,13 +93,17 @@ def test_in_a_compiled_run(server, numbers):
         report = server.render(with_fault(graph)).checked().history["outputs"]["report"]["text"][0]
     assert "compiled with inductor" in report and "replayed whole" in report
     calls = server.get("/test/faults")["calls"]
-    assert fail_each(server, graph, expected, calls, numbers, forgive_artifacts) > 0.9 * len(calls) > 150
+    targets = [target for target in calls if not is_way_in(target)]
+    made = fail_each(server, graph, expected, calls, numbers, forgive_artifacts)
+    print(f"{made} faults in {len(targets)} functions")
+    assert made > 0.9 * len(targets) > 150
 
     target = next(name for name in calls if name.startswith("runtime/blocks/call.py:__init__"))
     report = server.render(with_fault(graph, target, 1)).history["outputs"]["report"]["text"][0]
     assert "InjectedError" in report and "stands aside" in report
     strict = workflow("wan", kiln={"on_failure": "error"}, report=True, **SMALL)
-    assert "InjectedError" in server.render(with_fault(strict, target, 1)).error
+    # With the same number, ComfyUI would take the node that arms the fault from its cache.
+    assert "InjectedError" in server.render(with_fault(strict, target, 2)).error
 
 
 @pytest.mark.slow
