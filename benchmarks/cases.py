@@ -27,6 +27,8 @@ def _kiln(name: str, backend: str, gpu_only: bool = False, **options: str) -> Co
 EAGER, INDUCTOR, DEFAULTS, CORE, FLOATS = "eager", "inductor", "defaults", "core", "floats"
 DISPATCH = "dispatch"
 """A case of its own kind: Kiln's time in a region call."""
+EVENING = "evening"
+"""Another: thirty mixed prompts from an empty cache."""
 DispatchTimes = dict[str, dict[str, float]]
 """Microseconds by block, and by what ran between the calls."""
 CONTENDERS = {

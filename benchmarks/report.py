@@ -7,6 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from cases import CASES, LABELS, DispatchTimes
+from evening import Evening
 from locations import PACK_ROOT
 from measure import Figures, Measurement, Settings
 
@@ -21,7 +22,12 @@ _MOCKED_COLUMNS = (
 
 
 def write_results(
-    folder: Path, measurements: Sequence[Measurement], dispatch_us: DispatchTimes, settings: Settings, hardware: str
+    folder: Path,
+    measurements: Sequence[Measurement],
+    dispatch_us: DispatchTimes,
+    evening: Evening | None,
+    settings: Settings,
+    hardware: str,
 ) -> str:
     """Returns the tables."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -29,6 +35,7 @@ def write_results(
         "hardware": hardware,
         "settings": asdict(settings),
         "dispatch_us": dispatch_us,
+        "evening": evening and asdict(evening),
         "cases": [asdict(entry) for entry in measurements],
     }
     (folder / "benchmark.json").write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
@@ -44,6 +51,9 @@ def write_results(
     if dispatch_us:
         rows = [(name, f"{us['alone']:.0f} µs", f"{us['between kernels']:.0f} µs") for name, us in dispatch_us.items()]
         sections.append(_table(("Block", "Kiln's own time in a call, alone", "Between kernels"), rows))
+    if evening:
+        caption = f"An evening at {evening.size}×{evening.size} with {evening.steps} steps, on {hardware}"
+        sections.append(_table((caption, "With Kiln, against none"), evening.rows()))
     text = "\n\n".join(sections)
     (folder / "benchmark.md").write_text(text + "\n", encoding="utf-8")
     return text

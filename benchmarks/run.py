@@ -10,11 +10,12 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "scripts"))
 
 from bootstrap import enter_environment
-from cases import CASES, CONTENDERS, DISPATCH, EAGER, DispatchTimes
+from cases import CASES, CONTENDERS, DISPATCH, EAGER, EVENING, DispatchTimes
 from locations import GENERATED
 
 # Installed without what it lists: numpy is there already, and its telemetry is not wanted.
 OPENVINO = "openvino==2026.5.1"
+STEPS_OF_AN_EVENING = 4
 
 
 def positive(text: str) -> int:
@@ -26,7 +27,9 @@ def positive(text: str) -> int:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     visitors = [name for name in CONTENDERS if name != EAGER]
-    parser.add_argument("--cases", nargs="+", choices=[DISPATCH, *CASES], help="default: all that suit the device")
+    parser.add_argument(
+        "--cases", nargs="+", choices=[DISPATCH, EVENING, *CASES], help="default: all that suit the device"
+    )
     parser.add_argument("--beside", nargs="*", choices=visitors, help="who joins eager and Kiln (default: all)")
     parser.add_argument("--rounds", type=positive, default=3, help="timed renders for each ratio (default: 3)")
     parser.add_argument("--steps", type=positive, help="steps in a timed render (default: 1 on a CPU, 20 on a GPU)")
@@ -55,6 +58,7 @@ def main() -> None:
     for name in [name for name in os.environ if name.startswith("KILN_")]:
         del os.environ[name]
     # These need the packages that the set-up installs.
+    from evening import measure_evening
     from harness import RenderError, ServerError, cpu_has_bf16, hardware_name, has_gpu
     from measure import Settings, default_steps, measure
     from mocked import missing_requirement
@@ -66,14 +70,16 @@ def main() -> None:
     )
     suitable = (name for name, case in CASES.items() if has_gpu() or case.suits_cpu(has_bf16=cpu_has_bf16()))
     names = arguments.cases or [DISPATCH, *(name for name in suitable if not CASES[name].runs_only_when_named)]
-    if any(CASES[name].is_mocked for name in names if name != DISPATCH) and (reason := missing_requirement()):
+    if any(CASES[name].is_mocked for name in names if name in CASES) and (reason := missing_requirement()):
         raise SystemExit(f"Cannot run these cases: {reason}.")
     dispatch_us: DispatchTimes = {}
-    measurements, failed, tables = [], [], ""
+    measurements, evening, failed, tables = [], None, [], ""
     for name in names:
         try:
             if name == DISPATCH:
                 dispatch_us = time_dispatch()
+            elif name == EVENING:
+                evening = measure_evening(arguments.size, arguments.steps or STEPS_OF_AN_EVENING, arguments.keep)
             else:
                 measurements.append(measure(name, settings, arguments.keep))
         except (RenderError, ServerError) as error:
@@ -81,7 +87,7 @@ def main() -> None:
             print(f"{name} failed: {error}", file=sys.stderr, flush=True)
             failed.append(name)
         else:
-            tables = write_results(arguments.output, measurements, dispatch_us, settings, hardware_name())
+            tables = write_results(arguments.output, measurements, dispatch_us, evening, settings, hardware_name())
     if tables:
         print(f"\n{tables}\n\nWritten to {arguments.output}")
     if failed:

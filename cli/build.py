@@ -9,7 +9,7 @@ from .. import backends
 from ..runtime.options import AUTO
 from .context import CommandError, Context
 from .warm import add_workflow_arguments, render_all
-from .workflow_file import read_workflow, with_compute_dtype, with_widgets
+from .workflow_file import Graph, with_compute_dtype, with_widgets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,14 +24,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace, context: Context) -> int:
     """The workflow runs on the CPU, uncompiled, to learn what its regions are called with."""
     _require_target([options.backend] if options.backend else backends.LIKELIEST_FIRST, options.target)
-    graph = with_compute_dtype(read_workflow(options.workflow), options.dtype)
-    graph = with_widgets(graph, backend=options.backend or AUTO)
+
+    def adjust(graph: Graph) -> Graph:
+        return with_widgets(with_compute_dtype(graph, options.dtype), backend=options.backend or AUTO)
+
     flags = ["--cpu", f"--{options.dtype}-unet", *options.comfyui_flags]
     # The default on NVIDIA's cards. Blocks with a mask, and the VAE's attention, are traced in another way without it.
     if options.target.startswith("sm_") and not any(flag.endswith("-attention") for flag in flags):
         flags.append("--use-pytorch-cross-attention")
     environment = {"KILN_MODE": "on", "KILN_TARGET": options.target}
-    return render_all(options, context, graph, flags, environment, builds=True)
+    return render_all(options, context, flags, environment, builds=True, adjust=adjust)
 
 
 def _require_target(names: Sequence[str], target: str) -> None:

@@ -1,11 +1,15 @@
 """`kiln cache list|prune|clear|export|import`"""
 
 import argparse
+import importlib.metadata
 import math
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..backends import NAMES
+from ..backends.source import source_digest
 from ..runtime.artifacts.cache import GB
 from ..runtime.artifacts.history import History
 from ..store import ArchiveError, Listed, Packed, Scratch, Store, StoreError, unpack_archive, write_archive
@@ -155,10 +159,20 @@ def _described(listing: list[Listed]) -> dict[str, Any]:
             "size_bytes": listed.size_bytes,
             "last_used": listed.last_used,
             "key": dict(listed.entry.key.parts),
+            "stale": _why_stale(listed.entry.key.parts),
         }
         for listed in listing
     ]
     return {"size_bytes": sum(listed.size_bytes for listed in listing), "entries": entries}
+
+
+def _why_stale(parts: Mapping[str, str]) -> str | None:
+    """Why this installation would never use the entry. Another that shares the cache still may."""
+    backend = parts.get("backend", "")
+    if backend in NAMES and parts.get(f"{backend} backend") not in (None, source_digest(backend)):
+        return "built by another Kiln"
+    torch = importlib.metadata.version("torch").partition("+")[0]
+    return None if parts.get("torch", torch).partition("+")[0] == torch else f"built for torch {parts['torch']}"
 
 
 def _amount(listing: list[Listed]) -> str:
@@ -166,7 +180,7 @@ def _amount(listing: list[Listed]) -> str:
 
 
 def _table(listing: list[Listed]) -> list[str]:
-    rows = [("REGION", "BACKEND", "RECIPE", "TARGET", "WEIGHTS", "MB", "LAST USED")]
+    rows = [("REGION", "BACKEND", "RECIPE", "TARGET", "WEIGHTS", "MB", "LAST USED", "STALE")]
     for listed in listing:
         parts = listed.entry.key.parts
         hardware = parts.get("gpu") or parts.get("target", "cpu")
@@ -179,6 +193,7 @@ def _table(listing: list[Listed]) -> list[str]:
                 parts.get("weight types", ""),
                 f"{listed.size_bytes / _MB:.1f}",
                 time.strftime("%Y-%m-%d %H:%M", time.localtime(listed.last_used)),
+                _why_stale(parts) or "",
             )
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

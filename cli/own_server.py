@@ -7,6 +7,7 @@ import socket
 import sys
 import time
 import urllib.error
+import urllib.parse
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from http import HTTPStatus
@@ -61,6 +62,11 @@ class OwnServer:
                 self._reported.add((job["id"], beat))
                 self._say(f"  {job['region']}, {job['backend']} ({job['recipe'] or job['stage']}): {_outcome(job)}")
         return status
+
+    def output_types(self, class_type: str) -> list[Any]:
+        """Empty for a class that it lacks. The prompt's refusal then names that."""
+        described = self._request(f"/object_info/{urllib.parse.quote(class_type, safe='')}")
+        return list(described.get(class_type, {}).get("output", ()))
 
     def render(self, graph: Graph) -> PromptError | None:
         """Returns when the prompt and every build have ended: with the prompt's error, if it had one."""

@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 from ..contract import messages
-from ..runtime.builds.reproducer import graph_files, scrubbed
+from ..runtime.builds.reproducer import graph_files
 from ..runtime.builds.worker_process import BEFORE_COMPILER, Answer
 from ..runtime.options import DEFAULT_TIMEOUT_S
+from ..runtime.privacy import scrubbed
 from ..watchdog import Usage
 from .context import FAILED, CommandError
 from .replay import Replay

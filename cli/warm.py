@@ -1,14 +1,15 @@
 """`kiln warm WORKFLOW.json`"""
 
 import argparse
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from ..store import Store
 from .context import FAILED, SUCCESS, CommandError, Context, add_common_arguments, counted
 from .numbers import at_least
 from .own_server import own_server
-from .workflow_file import Graph, parse_size, read_workflow, variant, with_widgets
+from .workflow_file import Graph, as_under_the_switch, parse_size, read_workflow, variant, with_widgets
 
 
 def add_workflow_arguments(parser: argparse.ArgumentParser, default_steps: int | None) -> None:
@@ -28,20 +29,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace, context: Context) -> int:
     environment = {"KILN_MODE": "cache-only" if options.check else "on", "KILN_TRY_ALL": "true"}
-    graph = read_workflow(options.workflow)
-    return render_all(options, context, graph, options.comfyui_flags, environment, builds=not options.check)
+    return render_all(options, context, options.comfyui_flags, environment, builds=not options.check)
 
 
 def render_all(
     options: argparse.Namespace,
     context: Context,
-    graph: Graph,
     flags: Sequence[str],
     environment: Mapping[str, str],
     *,
     builds: bool,
+    adjust: Callable[[Graph], Graph] = lambda graph: graph,
 ) -> int:
-    graph = with_widgets(graph, mode="wait", on_failure="error" if builds else "fallback")
+    """`adjust` gets each variant of the workflow once that has its compile nodes."""
+    graph = read_workflow(options.workflow)
     variants = {size: variant(graph, size, options.steps) for size in options.size or [None]}
     errors = []
     with own_server(context, flags, environment) as server:
@@ -49,7 +50,9 @@ def render_all(
         # The server would build into a spare folder, which no other server reads.
         if builds and not Store(Path(cache), 0).writable():
             raise CommandError(f"The cache {cache} cannot be written.", FAILED)
-        for size, changed in variants.items():
+        for size, plain in variants.items():
+            changed = adjust(as_under_the_switch(plain, functools.cache(server.output_types)))
+            changed = with_widgets(changed, mode="wait", on_failure="error" if builds else "fallback")
             context.say(f"Rendering at {size[0]}x{size[1]}" if size else "Rendering")
             if error := server.render(changed):
                 errors.append(error.text)
@@ -58,7 +61,7 @@ def render_all(
                     server.render(with_widgets(changed, on_failure="fallback"))
         status = server.status()
     if not errors and not any(status["calls"].values()):
-        errors.append("No model ran through a Kiln node. Connect one between the loader and the sampler.")
+        errors.append("No model ran through Kiln. If the workflow has Kiln nodes, one must lead to the sampler.")
     built, misses = status["compiles"], status["misses"]
     problems = [*dict.fromkeys(errors), *(f"Missing: {miss}" for miss in misses)]
     verdict = "lacks some of what the workflow needs" if problems else "is ready for the workflow"

@@ -3,16 +3,24 @@
 import argparse
 import copy
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ..runtime.json_files import JsonFileError, read_json
+from ..runtime.options import AUTO, MODES, ON_FAILURE
 from .context import CommandError
 
 Graph = dict[str, dict[str, Any]]
 Size = tuple[int, int]
 
 _COMPILE_NODES = ("KilnCompileModel", "KilnCompileVAE", "KilnCompileControlNet", "KilnCompileWanVideo")
+_SWITCHED = {
+    "MODEL": ("KilnCompileModel", "model"),
+    "VAE": ("KilnCompileVAE", "vae"),
+    "WANVIDEOMODEL": ("KilnCompileWanVideo", "model"),
+}
+"""By the type of each wire that the switch reaches, the node that does the same, and its input."""
 _LARGEST_MB = 128
 """Above the 100 MB that ComfyUI takes in a request."""
 _HOW_TO_EXPORT = "Open it in ComfyUI and choose Export (API) in the File menu."
@@ -38,13 +46,32 @@ def read_workflow(path: Path) -> Graph:
         raise CommandError(f"{path} is not a workflow: it should map node ids to nodes.")
     for node_id in (node_id for node_id, node in graph.items() if not _is_node(node)):
         raise CommandError(f'{path} is not a workflow: node "{node_id}" needs a class_type and inputs.')
-    if not any(node["class_type"] in _COMPILE_NODES for node in graph.values()):
-        raise CommandError(f"{path} has no Kiln compile node, so there is nothing to build.")
     return graph
 
 
 def _is_node(node: Any) -> bool:
     return isinstance(node, dict) and isinstance(node.get("class_type"), str) and isinstance(node.get("inputs"), dict)
+
+
+def as_under_the_switch(graph: Graph, output_types: Callable[[str], list[Any]]) -> Graph:
+    """A workflow without compile nodes gets one before each use of a model or VAE. Any other stays as it is."""
+    changed = copy.deepcopy(graph)
+    if any(node["class_type"] in _COMPILE_NODES for node in graph.values()):
+        return changed
+    for node in list(changed.values()):
+        for name, link in node["inputs"].items():
+            match link:
+                case [str(source), int(slot)] if source in graph:
+                    kind = str(dict(enumerate(output_types(graph[source]["class_type"]))).get(slot))
+                case _:
+                    continue
+            # A node that gives the same type only patches what it takes.
+            if kind in _SWITCHED and kind not in output_types(node["class_type"]):
+                class_type, wire = _SWITCHED[kind]
+                widgets = {"backend": AUTO, "mode": MODES[0], "on_failure": ON_FAILURE[0]}
+                changed[f"{source}-{slot}-kiln"] = {"class_type": class_type, "inputs": {wire: link, **widgets}}
+                node["inputs"][name] = [f"{source}-{slot}-kiln", 0]
+    return changed
 
 
 def with_widgets(graph: Graph, **widgets: str) -> Graph:

@@ -38,6 +38,5 @@ class KilnReport(io.ComfyNode):
         from ..runtime.engine import engine
 
         finish_open_runs()
-        text = full_report(list(engine().journal.runs), engine().settings, cls.hidden.unique_id)
-        host.show_on_node(host.address_of(cls.hidden.unique_id), text)
-        return text
+        report = full_report(list(engine().journal.runs), engine().settings, cls.hidden.unique_id)
+        return engine().queue.board.follow(host.address_of(cls.hidden.unique_id), report)

@@ -27,6 +27,7 @@ def add_routes() -> None:
     server.routes.get("/kiln/jobs/{id}/reproducer")(_reproducer)
     server.routes.get("/kiln/models")(_models)
     server.routes.post("/kiln/models/cancel")(_cancel_all)
+    server.routes.get("/kiln/diagnostics")(_diagnostics)
     server.routes.get("/kiln/texts")(_texts)
     server.routes.post("/kiln/apply/{value:nodes|everywhere}")(_apply)
     server.routes.post("/kiln/retry")(_retry)
@@ -39,9 +40,10 @@ def add_routes() -> None:
 
 
 def _before_prompt(prompt: object) -> object:
-    """The engine starts in the background, and a first prompt must not overtake it. The prompt is left as it is."""
+    """The engine starts in the background, and a first prompt must not overtake it. Its nodes stay as they are."""
     from ..runtime import host
 
+    host.take_tab(prompt)
     if host.not_understood() is None:
         from ..runtime.attach.everywhere import follow_setting
 
@@ -115,7 +117,16 @@ async def _models(_: web.Request) -> web.Response:
     report = last_report(list(engine.journal.runs))
     switch = {"apply": engine.settings.apply, "is_locked": engine.switch.is_locked}
     missing = list(map(asdict, lacks))
-    return web.json_response({"models": engine.queue.board.cards(), "report": report, "missing": missing, **switch})
+    balance = await asyncio.to_thread(engine.balance.seconds)
+    models = engine.queue.board.cards()
+    return web.json_response({"models": models, "report": report, "missing": missing, "balance": balance, **switch})
+
+
+async def _diagnostics(_: web.Request) -> web.Response:
+    engine = await _engine()
+    from ..runtime.diagnostics.summary import summary
+
+    return web.json_response({"text": await asyncio.to_thread(summary, engine)})
 
 
 async def _cancel_all(request: web.Request) -> web.Response:

@@ -44,8 +44,10 @@ from .planning.candidate import Records
 from .planning.planner import Planner
 from .settings import load_settings
 from .switch import ApplySwitch
+from .tuning.balance import Balance
 from .tuning.judge import Judge
 from .tuning.record import ModelRecord, record_name
+from .tuning.rotation import Rotation
 
 _WITHOUT_NODE = "everywhere/"
 """Begins the address of a model that the switch has reached."""
@@ -82,7 +84,9 @@ class Engine:
         self._full_disks = FullDisks(history, breaker, (self.temp, self.cache.own.root))
         runner = JobRunner(self.cache, self.library, history, breaker, self.failures, self.temp)
         self.queue = BuildQueue(self.jobs, host, self.settings.turn_after_s, ram_cap=runner.automatic_cap)
+        self._rotation, self.balance = Rotation(self.settings.check_percent / 100), Balance(history)
         runner.on_progress = self.queue.board.note
+        runner.on_time_spent = lambda seconds: self.balance.add(spent_s=seconds)
         self.builds = BuildThread(self.queue, runner)
         self._cuda_graphs = CudaGraphs(lambda device: self._recorder.recording_graph(host.card_name(device)))
         self._memories: WeakKeyDictionary[nn.Module, ModelMemory] = WeakKeyDictionary()
@@ -107,7 +111,7 @@ class Engine:
         self.library.drop_unused()
         name = type(model).__name__
         address = host.address_of(node.node_id) if node.node_id else f"{_WITHOUT_NODE}{name}"
-        self.queue.board.begin_run(address, name if node.node_id is None else f"{name}, node {node.node_id}")
+        self.queue.board.begin_run(address, host.title_of(name, node.node_id))
         self.queue.before_sampling(may_unload=may_unload)
         tallies, planner = Tallies(), Planner(node, self.settings, self._records, self.queue, address)
         compiled = CompiledCalls(tallies, self.failures, Fetcher() if self.settings.prefetch else None)
@@ -119,7 +123,7 @@ class Engine:
             shortcuts = RunGraphs(dispatch, memory, last_model, *self._graphs_or_obstacle())
             compiled.on_short_memory = self._cuda_graphs.clear
         heading = RunHeading(kind, name, node.in_force(self.settings))
-        return Run(heading, dispatch, self._recorder, judge, self.journal, shortcuts)
+        return Run(heading, dispatch, self._recorder, judge, self._rotation, self.balance, self.journal, shortcuts)
 
     def set_switch(self, value: str) -> None:
         """Turning it off ends the jobs that it asked for. Raises OSError if the choice cannot be remembered."""

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from .advice import runnable
 
 _RETRY = "then run `kiln retry`"
+_WHERE_LIMITS_ARE = "in Kiln Options if the workflow has that node, and otherwise in Kiln's settings"
 BUG_ADVICE = "This is a bug in Kiln. Please report it with the traceback from ComfyUI's log."
 _ADVICE = {
-    "timeout": "Raise timeout_s in Kiln Options to give it longer, or choose another backend.",
+    "timeout": f"Raise timeout_s {_WHERE_LIMITS_ARE}, or choose another backend.",
     "stalled": f"Look for what blocks the compiler, such as a virus scanner or a hung drive, {_RETRY}.",
-    "memory": "Raise memory_gb in Kiln Options, or close other programs.",
+    "memory": f"Raise memory_gb {_WHERE_LIMITS_ARE}, or close other programs.",
     "crash": f"Update the compiler or choose another backend, {_RETRY}. The reproducer is ready for a bug report.",
     "compiler": "Choose another backend, or report it with the reproducer. `kiln doctor` checks the installation.",
     "mismatch": "Choose another backend, or report it with the reproducer.",

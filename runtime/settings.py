@@ -49,6 +49,7 @@ class Settings:
     target: Word | None = None
     build_on_card: bool = False
     try_all: bool = False
+    check_percent: float = field(default=1.0, metadata={"least": 0})
 
     origins: dict[str, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)

@@ -1,4 +1,4 @@
-// Shows each node's status or report as plain text. The server names a node by its workflow's id and its own.
+// Shows each node's status or report as plain text. The server names a node by its workflow, tab and id.
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
@@ -18,18 +18,27 @@ const LOOKS = {
 };
 const IDLE_MODES = { 2: "Muted.", 4: "Bypassed." };
 const WIDGET_MARGINS = 20;
+const TAB_POLL_MS = 100;
 
 /** By address, the latest last. */
 const texts = new Map();
 const showers = new WeakMap();
+const tabNames = new WeakMap();
 
 function remember(address, text) {
   texts.delete(address);
   texts.set(address, text);
 }
 
+/** Two tabs can hold workflows with one id. A tab keeps the name under which it was first seen, even once it is saved. */
+function activeTab() {
+  const workflow = app.extensionManager?.workflow?.activeWorkflow;
+  if (workflow && !tabNames.has(workflow)) tabNames.set(workflow, workflow.path);
+  return tabNames.get(workflow) ?? "";
+}
+
 /** Each node of the open workflow with its address. One in a subgraph comes once for each use of that. */
-function* addressed(graph = app.rootGraph ?? app.graph, prefix = `${graph.id}/`) {
+function* addressed(graph = app.rootGraph ?? app.graph, prefix = `${graph.id}@${activeTab()}/`) {
   for (const node of graph.nodes) {
     yield [node, `${prefix}${node.id}`];
     if (node.subgraph) yield* addressed(node.subgraph, `${prefix}${node.id}:`);
@@ -48,12 +57,25 @@ export function refreshNodeTexts() {
   }
 }
 
+/** A tab becomes the active one only some time after its graph is loaded, and no event says when. */
+function refreshOnceTabIsActive() {
+  let seen = activeTab();
+  setInterval(() => {
+    if (seen !== (seen = activeTab())) refreshNodeTexts();
+  }, TAB_POLL_MS);
+}
+
 export function followNodeTexts() {
   async function fetchAll() {
     for (const [address, text] of await get("texts").catch(() => [])) remember(address, text);
     refreshNodeTexts();
   }
 
+  const queuePrompt = api.queuePrompt;
+  api.queuePrompt = function (number, data, ...rest) {
+    const named = data?.workflow ? { ...data, workflow: { ...data.workflow, kiln_tab: activeTab() } } : data;
+    return queuePrompt.call(this, number, named, ...rest);
+  };
   api.addEventListener("kiln.text", ({ detail }) => {
     remember(detail.address, detail.text);
     refreshNodeTexts();
@@ -65,6 +87,7 @@ export function followNodeTexts() {
     texts.clear();
     fetchAll();
   });
+  refreshOnceTabIsActive();
   fetchAll();
 }
 
@@ -80,7 +103,8 @@ export function addNodeText(node) {
     box.style.minHeight = `${pixels - WIDGET_MARGINS}px`;
   };
   setHeight(look.height);
-  const widget = node.addDOMWidget("kiln_text", "kilnText", box, { getMinHeight: () => height, serialize: false });
+  const options = { getMinHeight: () => height, serialize: false, hideInPanel: true };
+  const widget = node.addDOMWidget("kiln_text", "kilnText", box, options);
   // The option keeps the text out of prompts, and this keeps it out of saved workflows.
   widget.serialize = false;
   node.setSize([look.width, node.computeSize()[1]]);

@@ -1,8 +1,7 @@
 """A store entry as the server uses it: its guards, its loaded program, and what it has earned in trust."""
 
 import time
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -12,29 +11,18 @@ from ... import backends
 from ...contract.messages import Casts
 from ...contract.values import Spec, decode, frozen
 from ...store import Entry, Scratch
-from .. import host
 from ..blocks.call import Call
 from . import quarantine
 from .guards import Guards
+from .history import History
+from .trust import Trust
 
 _LOOKUP_EVERY_S = 600
-_SIZES_REMEMBERED = 64
-
-
-@dataclass
-class Verification:
-    """What the comparison with eager found for one set of sizes."""
-
-    error: float
-    eager_s: float
-    flops: int
-    surroundings: host.Surroundings
-    """In others, eager may give another result."""
 
 
 class Artifact:
-    def __init__(self, entry: Entry) -> None:
-        self.entry = entry
+    def __init__(self, entry: Entry, history: History) -> None:
+        self.entry, self.trust = entry, Trust(entry, history)
         self.backend = entry.key.parts["backend"]
         self.region = entry.key.parts["region"]
         self._options_set: dict[str, Spec] = dict(entry.meta.get("options_set", ()))
@@ -50,7 +38,6 @@ class Artifact:
         self.written: list[int] = entry.meta.get("written", [])
         self.returned: Spec = frozen(entry.meta.get("returned", ()))
         self.program: backends.Program | None = None
-        self.verified: dict[Hashable, Verification] = {}
         self.looked_up_at = time.monotonic()
         self._copy: Scratch | None = None
 
@@ -59,11 +46,6 @@ class Artifact:
         """Loaded, still in the store, and looked up so lately that the store knows it is in use."""
         is_recent = time.monotonic() - self.looked_up_at < _LOOKUP_EVERY_S
         return self.program is not None and is_recent and self.entry.path.exists()
-
-    def remember(self, sizes: Hashable, verification: Verification) -> None:
-        self.verified[sizes] = verification
-        if len(self.verified) > _SIZES_REMEMBERED:
-            del self.verified[next(iter(self.verified))]
 
     def load(self, device: torch.device, temp: Path, copy_out: Callable[[Entry, Path], None]) -> None:
         """From a private copy: eviction or damage in the cache must never reach code that is mapped."""

@@ -148,6 +148,12 @@ def _blame_patch(row: Any) -> str:
     return next(filter(None, map(blame, patches)), "")
 
 
+def _owner_of(module: str) -> str:
+    if is_pack_module(module):
+        return f"the pack {pack_named_in(module)}"
+    return "torch" if module.partition(".")[0] == "torch" else "ComfyUI"
+
+
 def _compare_code(code: list[tuple[str, str, str]]) -> Miss | None:
     changed = None
     for module, path, mark in code:
@@ -161,5 +167,5 @@ def _compare_code(code: list[tuple[str, str, str]]) -> Miss | None:
         is_own = is_pack_module(shared) and pack_of(target) == pack_named_in(shared)
         if (callable(target) or isinstance(target, property)) and not (is_stock(target) or is_own):
             return Miss(f"another pack replaced {path}{blame(target)}", foreign=True)
-        changed = changed or Miss(f"{path} in {shared} changed", foreign=False)
+        changed = changed or Miss(f"{_owner_of(shared)} was updated: {path} in {shared} changed", foreign=False)
     return changed

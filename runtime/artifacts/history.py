@@ -11,7 +11,7 @@ from .cache import Cache
 
 _FAILED, _REJECTED, _TIMED = "failed", "rejected", "timed"
 _TO_ANNOUNCE, _TRIED, _REHEARSED = "announce", "tried", "rehearsed"
-_STEPS = "steps"
+_STEPS, _TRUSTED, _BALANCE = "steps", "trusted", "balance"
 _FAILURE_NOTES = ((_FAILED, True), (_FAILED, False), (_REJECTED, True))
 """Their kinds, and whether they are this machine's alone."""
 _ANY_RECIPE = "*"
@@ -95,6 +95,12 @@ class History:
     def note_trial(self, entry: Entry) -> None:
         self._write(_TRIED, entry.id, {"passed": True}, local=True)
 
+    def trust(self, entry: Entry) -> dict[str, Any] | None:
+        return self._read(_TRUSTED, entry.id)
+
+    def note_trust(self, entry: Entry, record: dict[str, Any]) -> None:
+        self._write(_TRUSTED, entry.id, record, local=True)
+
     def is_rehearsed(self, entry: Entry, name: str) -> bool:
         return self._read(_REHEARSED, f"{entry.id} {name}") is not None
 
@@ -120,6 +126,12 @@ class History:
 
     def note_steps(self, model: str, record: dict[str, Any]) -> None:
         self._write(_STEPS, model, record, local=True)
+
+    def balance(self) -> dict[str, Any] | None:
+        return self._read(_BALANCE, "")
+
+    def note_balance(self, record: dict[str, Any]) -> None:
+        self._write(_BALANCE, "", record, local=True)
 
     def failures(self) -> list[Failure]:
         """All that `forget_failures` would forget."""

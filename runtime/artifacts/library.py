@@ -10,6 +10,7 @@ from ...store import Entry, Key, StoreError, has_room
 from ...watchdog import reports_full_disk
 from .artifact import Artifact
 from .cache import Cache
+from .history import History
 
 _MOST_HELD = 256
 _UNUSED_S = 3600
@@ -41,8 +42,8 @@ class Library:
             artifact.looked_up_at = time.monotonic()
         yield from self._cache.lookup(key)
 
-    def artifact(self, entry: Entry) -> Artifact:
-        artifact = self._held.pop(entry.id)[0] if entry.id in self._held else Artifact(entry)
+    def artifact(self, entry: Entry, history: History) -> Artifact:
+        artifact = self._held.pop(entry.id)[0] if entry.id in self._held else Artifact(entry, history)
         self._held[entry.id] = artifact, self._clock()
         return artifact
 

@@ -2,7 +2,7 @@
 
 from ...watchdog import Usage
 from ..artifacts.cache import GB
-from .request import BuildRequest
+from .request import BuildRequest, State
 
 _WORTH_MENTIONING_S = 5
 _ABOUT_A_MINUTE_S = 45
@@ -23,6 +23,20 @@ def progress_text(request: BuildRequest, deadline_s: float, usage: Usage) -> str
 
 def waiting_text(request: BuildRequest) -> str:
     return f"{request.job.region} waits: {request.job.waiting}"
+
+
+def standing(request: BuildRequest) -> str:
+    """Why a call ran uncompiled that lacked what this request is for. It is true at the time of asking."""
+    request = request.latest
+    if request.state in (State.CANCELLING, State.CANCELLED):
+        return "its build was cancelled"
+    if request.state is State.FAILED:
+        return request.failure.explain() if request.failure else "its build failed"
+    if request.state is State.DONE:
+        return "its build was not done yet, and has ended since"
+    return (
+        "it is built, and waits for its trial on the card" if request.to_try else "it is being built in the background"
+    )
 
 
 def time_left(seconds: float) -> str:

@@ -109,8 +109,8 @@ class BuildQueue:
         with self._lock:
             request.priority = Priority.WAITED
 
-    def wait(self, request: BuildRequest) -> None:
-        """Pause the sampler until this request ends. ComfyUI's Cancel cancels it."""
+    def wait(self, request: BuildRequest, *, is_the_runs_own: bool = True) -> None:
+        """Pause the sampler until this request ends. ComfyUI's Cancel cancels it, and all that its run asked for."""
         try:
             if request.is_for_gpu:
                 self._server.empty_device_cache()
@@ -119,6 +119,8 @@ class BuildQueue:
                 self._server.check_interrupt()
                 self.on_work()
         except BaseException:
+            if is_the_runs_own and request.address is not None:
+                self.cancel_all(request.address)
             self.cancel_request(request)
             request.ended.wait(_CANCEL_GRACE_S)
             raise
@@ -150,6 +152,8 @@ class BuildQueue:
 
     def cancel_request(self, request: BuildRequest) -> None:
         with self._lock:
+            if request.twin is not None and not request.has_ended:
+                self.cancel_request(request.twin)
             if request.state is State.RUNNING:
                 request.state = State.CANCELLING
                 del self._requests[request.name]
@@ -157,10 +161,13 @@ class BuildQueue:
                 self._end(request, State.CANCELLED)
 
     def take_turn(self) -> list[BuildRequest]:
-        """The overdue requests that an idle queue never ran, for a sampler to wait for before it starts."""
+        """The overdue requests that an idle queue never ran, for a sampler to wait for before it starts.
+
+        A spare one is never worth holding up a prompt.
+        """
         with self._lock:
             waiting = [each for each in self._requests.values() if _needs_idle(each) and not self._waits_for_ram(each)]
-            overdue = list(filter(self._is_overdue, waiting))
+            overdue = [each for each in waiting if self._is_overdue(each) and each.priority is not Priority.SPARE]
             # A timing is not worth a build's work. No other build starts until the next sampler has given this turn.
             is_building = self.running is not None and not _needs_idle(self.running)
             self._turn_is_owed = bool(overdue) and is_building
@@ -196,6 +203,9 @@ class BuildQueue:
                     continue
                 request.state, self.running = State.RUNNING, request
                 self._was_on_device = request.uses_device_memory
+                # Nothing looks at the others until this job ends, and their reasons would go stale.
+                for other in self._requests.values():
+                    other.job.waiting = other.job.waiting if other.state is State.BLOCKED else ""
                 self.changes += 1
                 return request
         return None
@@ -238,6 +248,9 @@ class BuildQueue:
                 job.fail(result.failure)
             elif job is not request.job:
                 job.state = "cancelled"
+            if request.state is State.RUNNING and (fallback := request.fallback):
+                fallback.failure, fallback.work = request.failure, request.work
+                request.sequel = self.submit(fallback)
             if request.state in (State.RUNNING, State.CANCELLING):
                 self._end(request, State.FAILED if request.state is State.RUNNING else State.CANCELLED)
 
@@ -270,7 +283,7 @@ class BuildQueue:
             self._server.empty_device_cache()
             if self._server.free_device_bytes(device) < request.device_bytes:
                 self._server.make_room(device, request.device_bytes)
-        self.wait(request)
+        self.wait(request, is_the_runs_own=False)
 
     def _rank(self, request: BuildRequest) -> tuple[int, int, int]:
         """Trials and timings are short, and their artifacts are of no use until they are done.

@@ -1,12 +1,13 @@
 """The folder that a failure leaves behind: enough to replay it, and nothing private."""
 
+import functools
 import importlib.metadata
 import json
 import os
 import platform
 import re
 import shutil
-import sys
+import subprocess
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,6 +21,7 @@ from ... import __version__
 from ...contract import messages
 from ..failure import Failure
 from ..json_files import JsonFileError, read_json
+from ..privacy import scrubbed
 from .worker_process import PACK_ROOT, Answer
 
 REPRODUCER_FORMAT = 1
@@ -55,32 +57,23 @@ _FORM = {
 }
 
 
+@functools.cache
+def _commit() -> str:
+    """Empty unless Kiln is a clone and git is installed."""
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["git", f"--git-dir={PACK_ROOT / '.git'}", "rev-parse", "--short", "HEAD"]
+        return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.strip()
+    return ""
+
+
 def versions() -> dict[str, str]:
     found = {"kiln": __version__, "python": platform.python_version(), "system": platform.system()}
+    if commit := _commit():
+        found = {"kiln": __version__, "commit": commit, **found}
     for package in _PACKAGES:
         with suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found
-
-
-def scrubbed(text: str, places: Mapping[str, object]) -> str:
-    """`text` with each of these folders, and the user's own, replaced by its name in angle brackets."""
-    known = {"kiln": PACK_ROOT, "python": sys.prefix, "base-python": sys.base_prefix, "home": os.path.expanduser("~")}
-    spellings = {
-        spelling: name
-        for name, place in {**known, **places}.items()
-        if place and Path(str(place)).name
-        for path in (str(place), os.path.realpath(str(place)))
-        for spelling in (
-            path,
-            path.replace("\\", "/"),
-            json.dumps(path)[1:-1],
-            json.dumps(path, ensure_ascii=False)[1:-1],
-        )
-    }
-    for spelling in sorted(spellings, key=len, reverse=True):
-        text = re.sub(re.escape(spelling) + r"(?![\w-])", f"<{spellings[spelling]}>", text, flags=re.IGNORECASE)
-    return text
 
 
 def write_reproducer(

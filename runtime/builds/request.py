@@ -115,6 +115,10 @@ class BuildRequest:
     wants_timing: bool = False
     guesses: Sequence["BuildRequest"] = ()
     """Builds for calls that may follow. Those that its artifact does not serve are asked for when it is done."""
+    fallback: "BuildRequest | None" = None
+    """The next backend's build, which is asked for if every attempt of this one fails."""
+    twin: "BuildRequest | None" = None
+    """For a draft, the real build of the same block. Cancelling the draft cancels that too."""
     address: str | None = None
     """Of the node that asked for it first."""
     work: int = 0
@@ -129,7 +133,7 @@ class BuildRequest:
     failure: Failure | None = field(default=None, init=False)
     """The first one, which later attempts would only obscure."""
     sequel: "BuildRequest | None" = field(default=None, init=False)
-    """The trial or timing that it asked for when it ended."""
+    """The trial, timing or fallback that it asked for when it ended."""
     ended: threading.Event = field(default_factory=threading.Event, init=False)
 
     def __post_init__(self) -> None:
@@ -154,7 +158,8 @@ class BuildRequest:
         return f"{self.name} under {self.setup.get('allocator')}"
 
     def trial_of(self, entry: Entry) -> "BuildRequest":
-        return replace(self, name=f"trial of {entry.id}", attempts=[], to_try=entry, priority=self._next_priority)
+        name, priority = f"trial of {entry.id}", self._next_priority
+        return replace(self, name=name, attempts=[], to_try=entry, priority=priority, fallback=None)
 
     def timing_of(self, entry: Entry) -> "BuildRequest":
         """Named after the artifact, so that all who want it timed share one request."""
@@ -165,6 +170,7 @@ class BuildRequest:
             to_try=None,
             to_time=entry,
             wants_timing=False,
+            fallback=None,
             priority=self._next_priority,
         )
 
@@ -185,6 +191,11 @@ class BuildRequest:
     @property
     def has_ended(self) -> bool:
         return self.state in (State.DONE, State.FAILED, State.CANCELLED)
+
+    @property
+    def latest(self) -> "BuildRequest":
+        """This request, or the one that carries on its work of making the block usable."""
+        return self.sequel.latest if self.sequel and not self.sequel.to_time else self
 
     @property
     def is_waited(self) -> bool:

@@ -52,6 +52,7 @@ class JobRunner:
         self._short_of_memory: set[str] = set()
         self._shown_at = 0.0
         self.on_progress: Callable[[BuildRequest, str], None] = lambda *_: None
+        self.on_time_spent: Callable[[float], None] = lambda _: None
 
     def stop_worker(self) -> None:
         for is_without_card in list(self._workers):
@@ -213,6 +214,7 @@ class JobRunner:
             cause = f"no files could be written in {self._temp}: {error.strerror or error}"
             answer = Answer(self._temp, "start", kind="disk", cause=cause)
         job.stage, job.elapsed_s = answer.stage, round(time.monotonic() - started, 1)
+        self.on_time_spent(max(0.0, job.elapsed_s - answer.starved_s))
         if answer.kind == "cancelled":
             # A killed worker of low priority can take seconds to go, and the job must not be listed as ended before.
             self.stop_worker()
@@ -260,6 +262,8 @@ class JobRunner:
     def _publish(self, request: BuildRequest, attempt: Attempt, answer: Answer) -> JobResult:
         record = answer.record
         meta = {**record, "kiln": __version__, "why": request.why, "build_s": request.spent_s}
+        if (earlier := request.failure) is not None:
+            meta["second_choice"] = f"its first build, with {earlier.backend}, failed ({earlier.kind})"
         entry = self._cache.own.publish(attempt.key, digest(record["guards"]), answer.folder / messages.ARTIFACT, meta)
         self._library.note_built(entry)
         self._breaker.note_success(request.backend)

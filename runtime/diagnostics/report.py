@@ -1,7 +1,7 @@
 """The text of the report node: what happened to each region in a prompt's runs, and the settings in force."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .. import host
@@ -17,7 +17,8 @@ def _row(row: Row) -> str:
     if row.error is not None:
         facts.append(f"error {row.error:.1e}")
     line = f"{row.region} {row.sizes}".strip() + ": " + ", ".join(facts)
-    return f"{line}\n    rebuilt: {row.rebuilt}" if row.rebuilt else line
+    notes = {"rebuilt": row.rebuilt, "second choice": row.second_choice}
+    return "\n    ".join([line, *(f"{name}: {note}" for name, note in notes.items() if note)])
 
 
 def _rows(rows: Sequence[Row]) -> Iterator[str]:
@@ -58,22 +59,27 @@ def last_report(runs: Sequence[RunOutcome]) -> str:
     return "\n\n".join(_run(run) for run in runs if run.prompt_id == runs[-1].prompt_id)
 
 
-def full_report(runs: Sequence[RunOutcome], settings: Settings, node_id: str) -> str:
-    """The runs of the current prompt, or else of the last prompt that had any. `node_id` is the report node's."""
-    sections = [last_report(runs)]
+def settings_text(settings: Settings) -> Iterator[str]:
+    yield f"Owner's settings\n{_table(settings.in_force())}"
+    if settings.problems:
+        yield "Problems\n" + "\n".join(f"  {problem}" for problem in settings.problems)
+
+
+def full_report(runs: Sequence[RunOutcome], settings: Settings, node_id: str) -> Callable[[], str]:
+    """The runs of the current prompt, or else of the last prompt that had any. `node_id` is the report node's.
+
+    It gives a function, since the text changes as the builds that those runs asked for end.
+    """
+    preface = ""
     if not runs:
-        sections = ["Nothing has run through a Kiln node yet. Connect this node after the sampler."]
+        preface = "Nothing has run through a Kiln node yet. Connect this node after the sampler."
     elif runs[-1].prompt_id != host.prompt_id():
-        sections.insert(
-            0, "Nothing ran through a Kiln node in this prompt. This is the last prompt in which something did."
-        )
+        preface = "Nothing ran through a Kiln node in this prompt. This is the last prompt in which something did."
     idle = set(_kinds_before(node_id)) - {run.kind for run in runs if run.prompt_id == host.prompt_id()}
-    sections += [
+    sections = [
         f"Nothing ran through Kiln Compile {kind} in this prompt. Either ComfyUI had no need of the {kind}, "
         "or another pack runs it in a way of its own, which Kiln does not compile."
         for kind in sorted(idle if settings.mode != "off" else ())
     ]
-    sections.append(f"Owner's settings\n{_table(settings.in_force())}")
-    if settings.problems:
-        sections.append("Problems\n" + "\n".join(f"  {problem}" for problem in settings.problems))
-    return "\n\n".join(sections)
+    sections += settings_text(settings)
+    return lambda: "\n\n".join(filter(None, [preface, last_report(runs), *sections]))

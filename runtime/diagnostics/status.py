@@ -14,6 +14,7 @@ def status(library: Library, journal: Journal, jobs: JobList, settings: Settings
         "compiles": library.compiles,
         "cache_hits": library.cache_hits,
         "calls": dict(journal.calls),
+        "comparisons": journal.comparisons,
         "jobs": [job.status() for job in jobs.all()],
         "misses": sorted(library.misses),
         "settings": {

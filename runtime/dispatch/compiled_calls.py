@@ -1,10 +1,9 @@
 """Carries out the compiled plans of one run, and checks them against eager."""
 
-import math
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 
@@ -12,9 +11,10 @@ from ... import backends
 from ...contract import Uncompilable
 from ...contract.comparison import ROUNDING_LAYERS
 from .. import host
-from ..artifacts.artifact import Artifact, Verification
+from ..artifacts.artifact import Artifact
 from ..artifacts.guards import Options
 from ..artifacts.quarantine import is_from_artifact
+from ..artifacts.trust import Shapes, Verification
 from ..blocks.block import Block
 from ..blocks.call import Call
 from ..blocks.fetcher import Fetcher
@@ -27,7 +27,7 @@ from .step import Step
 from .tally import Tallies, Tally
 
 _SIZES_COMPARED = 8
-"""For one artifact in one run. The experts of a mixture get another number of tokens at nearly every call."""
+"""At once, for one artifact in one run. The experts of a mixture get another number of tokens at nearly every call."""
 
 Outputs = Sequence[torch.Tensor]
 
@@ -73,7 +73,8 @@ class CompiledCalls:
         if step.surroundings is None:
             step.surroundings = self.look_around()
         try:
-            if tally.verification is not None and planned.plan.only_launches and not step.is_audit:
+            only_runs = tally.verification is not None and not step.is_audit and step.call_to_compare is None
+            if only_runs and planned.plan.only_launches:
                 return self._outputs(planned)
             # Loaded code, the libraries' workspaces and a backend's own buffers outlive the block.
             with host.outside_allocation_record():
@@ -109,8 +110,15 @@ class CompiledCalls:
         if step.is_audit:
             self._compare(planned)
             return None
-        if tally.verification is None and not self._take_earlier_verification(planned):
-            outputs = self._compare(planned)
+        is_trusted = tally.verification is not None or self._take_earlier_verification(planned)
+        if not is_trusted or (step.call_to_compare is not None and self._has_turn(planned)):
+            try:
+                outputs = self._compare(planned)
+            except Exception as error:
+                # A comparison needs more memory than the call, and one in rotation can be done without.
+                if not (is_trusted and host.is_out_of_memory(error)):
+                    raise
+                return None
             # A comparison leaves out the attention override, so its result is not the call's.
             if outputs is None or without_override(call.options) is call.options:
                 return outputs
@@ -128,21 +136,33 @@ class CompiledCalls:
         return outputs
 
     def _take_earlier_verification(self, planned: PlannedCall) -> bool:
-        artifact, layout = planned.plan.artifact, planned.call.layout
-        valid = {sizes: each for sizes, each in artifact.verified.items() if each.surroundings == self._surroundings}
-        if layout in valid:
-            verification = valid[layout]
-        elif valid and self._compared[artifact] >= _SIZES_COMPARED:
-            sizes, other = next(reversed(valid.items()))
-            scale = _elements(layout) / _elements(sizes)
-            verification = replace(other, flops=round(other.flops * scale), eager_s=other.eager_s * scale)
-        else:
+        artifact = planned.plan.artifact
+        has_many_sizes = self._compared[artifact] >= _SIZES_COMPARED
+        verification = artifact.trust.recall(
+            _shapes(planned.call), self._surroundings or {}, at_any_size=has_many_sizes
+        )
+        if verification is not None:
+            planned.tally.verification, planned.tally.flops = verification, verification.flops
+        return verification is not None
+
+    def _has_turn(self, planned: PlannedCall) -> bool:
+        """Whether this is the call that its step compares in rotation."""
+        step = planned.step
+        if not planned.tally.is_unseen and len(step.compiled) < (step.call_to_compare or 0):
             return False
-        planned.tally.verification, planned.tally.flops = verification, verification.flops
+        step.call_to_compare = None
         return True
 
     def _compare(self, planned: PlannedCall) -> Outputs | None:
         """The artifact's outputs, if they are eager's. Otherwise it leaves eager's own in `planned`."""
+        started = time.perf_counter()
+        try:
+            return self._outputs_if_right(planned)
+        finally:
+            planned.step.comparisons += 1
+            planned.step.compared_s += time.perf_counter() - started
+
+    def _outputs_if_right(self, planned: PlannedCall) -> Outputs | None:
         step, tally, block, call = planned.step, planned.tally, planned.block, planned.call
         artifact = planned.plan.artifact
         step.is_steady = False
@@ -156,18 +176,18 @@ class CompiledCalls:
             tally.note = "eager's own result has NaN or infinite values, so there is nothing to compare with"
             return None
         outputs = self._execute(planned, options)
-        artifact.drop_files()
         if outputs is None:
             return None
         precision = ROUNDING_LAYERS if block.weights.has_rounding_layers else artifact.entry.key.parts["precision"]
         comparison = reference.judge(outputs, call, precision)
         if not comparison.acceptable:
+            step.is_spoilt = any(each in step.compiled for each in self._tallies.using(artifact))
             self.reject(planned.plan, "mismatch", "verify", str(comparison))
             return None
         self._compared[artifact] += 1
         if not step.is_audit:
-            verification = Verification(comparison.error, reference.seconds, reference.flops, self._surroundings or {})
-            artifact.remember(call.layout, verification)
+            verification = Verification(comparison.error, reference.seconds, reference.flops)
+            artifact.trust.remember(_shapes(call), self._surroundings or {}, verification)
             tally.verification, tally.flops, tally.note = verification, verification.flops, ""
         return outputs
 
@@ -188,6 +208,7 @@ class CompiledCalls:
         planned.step.launched.append(plan)
         try:
             outputs = execute(plan, planned.call, planned.block, options, planned.step, self._fetcher)
+            plan.artifact.drop_files()
             if self._fetcher is not None:
                 self._fetcher.look_ahead()
             return outputs
@@ -220,5 +241,5 @@ class CompiledCalls:
         self.on_short_memory()
 
 
-def _elements(layout: Any) -> int:
-    return sum(math.prod(shape) for shape, _ in layout)
+def _shapes(call: Call) -> Shapes:
+    return tuple(tuple(shape) for shape, _ in call.layout)

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..builds.progress import standing
+from ..builds.request import BuildRequest, State
 from ..planning.plan import Compiled, Descend
 from .tally import Tally
 
@@ -23,12 +25,27 @@ class Row:
     backend: str
     compiled_calls: int
     eager_calls: int
-    reason: str
-    is_failure: bool
+    reason_then: str
+    had_failed: bool
+    awaited: BuildRequest | None
+    hint: str
     error: float | None
     rebuilt: str
+    second_choice: str
+    """Why the artifact is not of the recipe or backend that was tried first."""
     build: tuple[str, float] | None
     """The artifact's id and the seconds that it took to build."""
+
+    @property
+    def reason(self) -> str:
+        """Why calls ran uncompiled. If they lacked a build, it tells how that stands now."""
+        if self.awaited is None:
+            return self.reason_then + self.hint
+        return standing(self.awaited) + ("" if self.is_failure else self.hint)
+
+    @property
+    def is_failure(self) -> bool:
+        return self.had_failed or (self.awaited is not None and self.awaited.latest.state is State.FAILED)
 
     @classmethod
     def of(cls, tallies: Sequence[Tally], *, falls_back: bool) -> "Row":
@@ -48,8 +65,11 @@ class Row:
             backend=f"{artifact.backend} ({artifact.entry.meta['recipe']})" if artifact else "",
             compiled_calls=compiled_calls,
             eager_calls=eager_calls,
-            reason=reason,
-            is_failure=failure is not None,
+            reason_then=reason,
+            had_failed=failure is not None,
+            awaited=plan.awaited,
+            hint=getattr(plan, "hint", ""),
+            second_choice=artifact.entry.meta.get("second_choice", "") if artifact else "",
             error=checked.error if checked else None,
             build=(artifact.entry.id, artifact.entry.meta["build_s"]) if artifact else None,
             rebuilt=artifact.entry.meta["why"] if artifact else "",
@@ -81,6 +101,8 @@ class RunOutcome:
     """Of whole steps, whether or not Kiln knows the code that they run. Counted only for a prompt with a report."""
     speed: str = ""
     """Of whole steps, as a sentence. Empty if none could be timed."""
+    steady_since: float = 0.0
+    """By `time.perf_counter`, the end of the last step in which something was compared, counted or recorded."""
 
     def reasons(self) -> set[str]:
         """Other than failures, which have a warning of their own."""
@@ -113,6 +135,7 @@ class Journal:
     def __init__(self) -> None:
         self.runs: deque[RunOutcome] = deque(maxlen=_KEPT_RUNS)
         self.calls: Counter[str] = Counter(compiled=0, eager=0)
+        self.comparisons = 0
 
     def add(self, outcome: RunOutcome) -> None:
         for reason in outcome.reasons() - {reason for earlier in self.runs for reason in earlier.reasons()}:

@@ -19,8 +19,10 @@ from ..failure import first_line, is_device_fault
 from ..options import AUTO
 from ..planning.plan import Compiled, Eager
 from ..shield import fault
+from ..tuning.balance import Balance
 from ..tuning.judge import Judge, Way
 from ..tuning.rivals import try_rivals
+from ..tuning.rotation import Rotation
 from . import foreign_code
 from .flop_share import FlopShare
 from .outcome import PROBE, Journal, RunOutcome, rows_of
@@ -53,11 +55,16 @@ class Run:
         dispatch: Dispatch,
         recorder: CrashRecorder,
         judge: Judge,
+        rotation: Rotation,
+        balance: Balance,
         journal: Journal,
         shortcuts: Shortcuts | None,
     ) -> None:
         self._heading, self.dispatch, self._recorder = heading, dispatch, recorder
         self._judge, self._journal, self._shortcuts = judge, journal, shortcuts
+        self._rotation, self._balance = rotation, balance
+        self._spent_s, self._steady_since = 0.0, 0.0
+        self._latest_calls: list[Tally] = []
         self._prompt_id = host.prompt_id()
         self._share = FlopShare()
         self._tree: ModelTree | None = None
@@ -90,20 +97,28 @@ class Run:
 
         is_probe, is_timed = way is Way.PROBE, dispatch.node.backend == AUTO
         is_repeatable = is_repeatable and not dispatch.has_met_foreign_code
+        if is_probe and is_repeatable:
+            self._probe_on_the_side(key, function, epoch)
+            is_probe = False
         counter = None if is_probe or tree.has_compiled_parts else self._share.counter_for(workload)
         if not (is_repeatable and keeps_weights):
             self._weights_period = object()
         step = Step(is_repeatable, is_in_eager_call=is_probe, flops=counter)
         step.weights_period = self._weights_period
+        step.call_to_compare = None if is_probe else self._call_to_compare()
+        is_in_rotation = step.call_to_compare is not None
         started = time.perf_counter()
-        is_plain = is_repeatable and not is_probe and counter is None and not tree.has_compiled_parts
+        is_plain = is_repeatable and not (is_probe or is_in_rotation or tree.has_compiled_parts) and counter is None
         whole = self._shortcuts and self._shortcuts.begin_step(step, model, workload, is_plain=is_plain)
+        if is_in_rotation:
+            step.launcher = None
         with swapped([(model, whole)] if whole else []):
             result = self._pass(step, function)
         # The check also waits for the device, which makes the time the step's own.
         is_finite = self._checked(step, result) if step.has_unchecked_calls or is_timed else True
         seconds = time.perf_counter() - started
-        if not is_finite and step.has_unchecked_calls:
+        self._settle_accounts(step, seconds, is_in_rotation=is_in_rotation)
+        if (not is_finite and step.has_unchecked_calls) or (step.is_spoilt and step.is_repeatable):
             del result
             return self._redo(step, function, workload)
 
@@ -115,7 +130,10 @@ class Run:
             self._count(step, workload)
         # Counting FLOPs slows a step, and without the check for NaN nothing has waited for the device.
         has_waited = is_timed or (bool(step.compiled) and dispatch.compiled.checks_results)
-        if not (is_finite and has_waited and step.is_steady and counter is None):
+        if not step.is_steady or counter is not None:
+            self._steady_since = time.perf_counter()
+            return result
+        if not (is_finite and has_waited):
             return result
         is_alone = is_alone and dispatch.queue.changes == epoch
         if not step.compiled and (is_alone or not is_probe):
@@ -123,6 +141,32 @@ class Run:
         elif step.compiled and is_alone:
             self._judge.note_compiled(key, step.outermost_calls, seconds, _compiled_plans(step), _time_in_eager(step))
         return result
+
+    def _probe_on_the_side(self, key: str, function: Callable[[], Any], epoch: int) -> None:
+        """Times an uncompiled step and drops its result, so that the seed's bits do not depend on when that happens."""
+        step, started = Step(is_in_eager_call=True), time.perf_counter()
+        self._checked(step, self._pass(step, function))
+        seconds = time.perf_counter() - started
+        self._spent_s += seconds
+        if self.dispatch.queue.changes == epoch:
+            self._judge.note_eager(key, step.outermost_calls, seconds, is_probe=True)
+
+    def _call_to_compare(self) -> int | None:
+        """Unseen sizes go first. A run's first step takes the calls of the model's regions to be all."""
+        calls = self._latest_calls
+        if (turn := self._rotation.next_call(len(calls or self._regions))) is None:
+            return None
+        return len(calls) if any(tally.is_unseen for tally in calls) else turn
+
+    def _settle_accounts(self, step: Step, seconds: float, *, is_in_rotation: bool) -> None:
+        self._latest_calls = step.compiled
+        self._spent_s += step.compared_s
+        self._journal.comparisons += step.comparisons
+        if is_in_rotation and step.compiled:
+            self._rotation.pay(step.compared_s)
+        # Other steps may have waited for a build.
+        if step.compiled and (step.is_steady or not self.dispatch.node.waits):
+            self._rotation.earn(seconds - step.compared_s)
 
     def stand_aside(self, function: Callable[[], Result], reason: str, workload: Hashable = None) -> Result:
         """Runs a step that Kiln stays out of, and counts it."""
@@ -217,14 +261,16 @@ class Run:
             self._shortcuts.end_run() if self._shortcuts else "",
             self._share.value(),
             self._judge.end_run(),
+            self._steady_since,
         )
+        self._balance.add(saved_s=self._judge.saved_s, spent_s=self._spent_s)
         self._journal.add(outcome)
-        dispatch.queue.board.end_run(dispatch.planner.address, outcome.summary())
+        dispatch.queue.board.end_run(dispatch.planner.address, outcome.summary)
         plans = [tally.plan for tally in sorted(tallies, key=_work, reverse=True)]
         build_s = sum(dict(row.build for row in outcome.rows if row.build).values())
         if dispatch.planner.is_thorough or self._judge.would_repay(max(build_s, _SHORTEST_BUILDS_S)):
             try_rivals(plans, on_all=dispatch.planner.tries_all)
-        self._regions, self._tree = [], None
+        self._regions, self._tree, self._latest_calls = [], None, []
 
 
 def _blame_launched(step: Step, error: Exception) -> None:

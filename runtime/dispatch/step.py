@@ -57,6 +57,8 @@ class Step:
     flops: FlopCounter | None = None
     """Counts what runs outside artifacts."""
     launcher: Launcher | None = None
+    call_to_compare: int | None = None
+    """Counted among the compiled calls. One at unseen sizes is compared in its place. None once that is done."""
     weights_period: object = None
     """Shared by the steps between which nothing can have changed a weight."""
 
@@ -68,6 +70,10 @@ class Step:
     has_moving_weights: bool = False
     """Some block's weights were streamed, patched or unpacked for its call."""
     is_replayed: bool = False
+    is_spoilt: bool = False
+    """An artifact was found wrong after this step had used its results."""
+    comparisons: int = 0
+    compared_s: float = 0.0
     waited_s: float = 0.0
     """For the device, in the checks for NaN."""
     is_steady: bool = True

@@ -3,7 +3,8 @@
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 
-from ..artifacts.artifact import Artifact, Verification
+from ..artifacts.artifact import Artifact
+from ..artifacts.trust import Verification
 from ..planning.plan import Compiled, Descend, Eager, Settled
 
 
@@ -20,6 +21,11 @@ class Tally:
     """Of one call."""
     compiled_calls: int = 0
     eager_calls: int = 0
+
+    @property
+    def is_unseen(self) -> bool:
+        """Whether its artifact runs on the strength of comparisons at other sizes."""
+        return isinstance(self.plan, Compiled) and self.verification is not None and self.verification.error is None
 
     def change_to(self, plan: Eager | Descend) -> None:
         """For the same calls as before, and for the rest of the run."""

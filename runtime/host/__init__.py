@@ -61,6 +61,8 @@ from .server import (
     running_node,
     running_prompt,
     show_on_node,
+    take_tab,
+    title_of,
 )
 from .streams import CopyStream
 from .surroundings import Surroundings, surroundings
@@ -131,7 +133,9 @@ __all__ = [
     "show_on_node",
     "sparing_streamed_weights",
     "surroundings",
+    "take_tab",
     "tensor_guards",
+    "title_of",
     "trim_graph_memory",
     "version",
     "weight_facts",

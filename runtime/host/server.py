@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import PureWindowsPath
 from typing import Any
 
 import comfy.model_management
@@ -10,6 +11,8 @@ import comfy.model_management
 Interrupt: type[BaseException] = comfy.model_management.InterruptProcessingException
 check_interrupt: Callable[[], None] = comfy.model_management.throw_exception_if_processing_interrupted
 
+_TAB = "kiln_tab"
+_WIRES = ("model", "guider", "vae", "control_net")
 _KEPT_TEXTS = 256
 _texts: dict[str, str] = {}
 _texts_lock = threading.Lock()
@@ -52,11 +55,46 @@ def running_node() -> object:
 
 
 def address_of(node_id: str) -> str:
-    """Of a node of the running prompt. Ids repeat from workflow to workflow, so the editor's id of that comes first."""
-    found: Any = _running_item()[3]
-    for name in ("extra_pnginfo", "workflow", "id"):
-        found = found.get(name) if isinstance(found, dict) else None
-    return f"{found if isinstance(found, str) else ''}/{node_id}"
+    """Of a node of the running prompt. Ids repeat from workflow to workflow, and workflows from tab to tab."""
+    workflow, tab = _extra_text("extra_pnginfo", "workflow", "id"), _extra_text(_TAB)
+    return f"{workflow}{tab and f'@{tab}'}/{node_id}"
+
+
+def take_tab(request: Any) -> None:
+    """Kiln's script names the editor's tab within a prompt's workflow, where saved pictures must not find it."""
+    workflow = _within(request, "extra_data", "extra_pnginfo", "workflow")
+    if isinstance(workflow, dict) and _TAB in workflow:
+        request["extra_data"][_TAB] = workflow.pop(_TAB)
+
+
+def title_of(model: str, node_id: str | None) -> str:
+    """For the panel. `node_id` is that of the model's Kiln node, if it has one."""
+    start = node_id or getattr(running_node(), "node_id", "")
+    tab = _extra_text(_TAB).rpartition("/")[2].removesuffix(".json")
+    place = node_id and f"node {node_id}{tab and f' of {tab}'}"
+    return ", ".join(filter(None, [model, _file_behind(start), place]))
+
+
+def _file_behind(node_id: str) -> str:
+    """The name of the file from which the running prompt loads the model that this node takes."""
+    nodes, inputs = running_prompt(), {}
+    for _ in nodes:
+        inputs = nodes.get(node_id, {}).get("inputs", {})
+        if (link := next((inputs[name] for name in _WIRES if isinstance(inputs.get(name), list)), None)) is None:
+            break
+        node_id = str(link[0])
+    files = (value for name, value in inputs.items() if isinstance(value, str) and name.endswith(("_name", "model")))
+    return PureWindowsPath(next(files, "")).name
+
+
+def _within(value: Any, *names: str) -> Any:
+    for name in names:
+        value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
+def _extra_text(*names: str) -> str:
+    return found if isinstance(found := _within(_running_item()[3], *names), str) else ""
 
 
 def show_on_node(address: str | None, text: str) -> None:

@@ -21,6 +21,8 @@ _NAMESPACES: dict[str, Mapping[str, Any]] = {
     "Tensor": vars(torch.Tensor),
     "comfy.ops": vars(comfy.ops),
 }
+_COMPUTE_NOTHING = {"torch.load", "torch.save", "torch.compile"}
+"""Many packs wrap these, and no block's result can depend on them."""
 _OWN_PACKAGE = __name__.rsplit(".", 2)[0]
 _seen: dict[str, tuple[dict[str, Any], dict[str, object]]] = {}
 
@@ -29,7 +31,11 @@ def surroundings() -> Surroundings:
     found: dict[str, object] = {}
     for owner, names in _NAMESPACES.items():
         if owner not in _seen or not _is_same(_seen[owner][0], names):
-            foreign = {f"{owner}.{name} by {by}": value for name, value in names.items() if (by := _author(value))}
+            foreign = {
+                f"{owner}.{name} by {by}": value
+                for name, value in names.items()
+                if (by := _author(value)) and f"{owner}.{name}" not in _COMPUTE_NOTHING
+            }
             _seen[owner] = dict(names), foreign
         found.update(_seen[owner][1])
     for mode in active_modes():

@@ -72,7 +72,7 @@ class CallPlanner:
         hint = f"{likeliest.name} cannot be tried: {lack.cause}. {lack.remedy}\nIt is usually the fastest backend"
         if plan.failure:
             return Eager.after(replace(plan.failure, advice=f"{plan.failure.remedy}\n{hint}."))
-        return replace(plan, reason=f"{plan.reason}, and {hint}")
+        return replace(plan, hint=f", and {hint}")
 
     def _has_won(self, rival: Candidate) -> bool:
         """Asks for the rival's build, and for the timings that will tell."""
@@ -127,10 +127,12 @@ class CallPlanner:
             reason = "its arguments keep changing"
         elif needed:
             if needed not in self._builds:
-                request = self._ask_for_build(needed, found[needed], is_spare=False)
+                # A sampler that waits asks for the next one itself.
+                fallback = None if self._node.waits or self._configs[0].target else next(able, None)
+                request = self._ask_for_build(needed, found[needed], is_spare=False, fallback=fallback)
                 if self._node.waits:
                     return Wait(request)
-            return Eager(_reason_while_asked(self._builds[needed]), awaited=self._builds[needed])
+            return Eager.until(self._builds[needed])
 
         if ready and (target := self._configs[0].target):
             return Eager(f"it is built for {target}, not for this machine")
@@ -164,13 +166,22 @@ class CallPlanner:
         return Descend(failure.explain(), failure) if failure.is_untraced else Eager.after(failure)
 
     def _ask_for_build(
-        self, candidate: Candidate, found: Found, *, is_spare: bool, is_rival: bool = False
+        self,
+        candidate: Candidate,
+        found: Found,
+        *,
+        is_spare: bool,
+        is_rival: bool = False,
+        fallback: Candidate | None = None,
     ) -> BuildRequest:
         site = self._site
         request = candidate.build_request(site.options, site.input_names, found.changed)
         request.wants_timing = (site.is_thorough or is_rival) and not candidate.config.target
         if self._node.backend == AUTO and not is_spare:
             request.guesses = list(candidate.requests_for_other_batches(site.options, site.input_names))
+        if fallback is not None:
+            request.fallback = fallback.build_request(site.options, site.input_names, "")
+            request.fallback.address, request.fallback.wants_timing = site.address, request.wants_timing
         site.builds[site.position] += not is_spare
         priority = Priority.SPARE if is_spare else Priority.WAITED if self._node.waits else Priority.NEEDED
         self._builds[candidate] = self._submit(request, priority)
@@ -196,9 +207,7 @@ class CallPlanner:
         if tried:
             return self._choose(tried)
         trial = self._trials[next(iter(untried.values()))]
-        return (
-            Eager.after(trial.failure) if trial.failure else Eager("it is built, and waits for its trial on the card")
-        )
+        return Eager.after(trial.failure) if trial.failure else Eager.until(trial)
 
     def _choose(self, ready: dict[Candidate, Artifact]) -> Plan:
         """The likeliest, unless `auto` has had reason to time it. Then it is the fastest, which may be eager."""
@@ -236,12 +245,3 @@ class CallPlanner:
         only_launches = candidate.recipe_of(artifact.entry).replayable and not artifact.calls_back
         have_timed = partial(self._have_timed, candidate, artifact)
         return Compiled(artifact, candidate, only_launches, applies=artifact.guards.hold, have_timed=have_timed)
-
-
-def _reason_while_asked(request: BuildRequest) -> str:
-    if request.state in (State.CANCELLING, State.CANCELLED):
-        return "its build was cancelled"
-    is_waited_and_done = request.is_waited and request.state is State.DONE
-    return (
-        "what was built for it does not fit this call" if is_waited_and_done else "it is being built in the background"
-    )

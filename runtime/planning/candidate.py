@@ -125,7 +125,7 @@ class Candidate:
             return False
         if history.awaits_trial(entry) and not self.config.target and self._remembered(entry.key, WITHOUT_CARD):
             return False
-        artifact = library.artifact(entry)
+        artifact = library.artifact(entry, history)
         if miss := artifact.guards.miss(options):
             # If a build from this very process does not match its code, another of its kind would not either.
             is_hopeless = library.was_built_here(entry) and artifact.guards.code_miss()
@@ -288,7 +288,7 @@ class Candidate:
         failure = self.with_reproducer(failure, artifact.entry)
         self._records.history.reject(artifact.entry.id, failure, surroundings)
         self._records.failures.add(failure)
-        artifact.verified.clear()
+        artifact.trust.forget()
         backends.backend(artifact.backend).release_memory()
         return failure
 

@@ -72,6 +72,8 @@ class DraftFirst:
             if not (isinstance(meanwhile, Eager) and meanwhile.awaited):
                 return meanwhile
             drafted = self._draft.plan()
+            if isinstance(drafted, Wait):
+                drafted.request.twin = meanwhile.awaited
             if isinstance(drafted, (Wait, Compiled)):
                 return drafted
             if drafted.awaited and drafted.awaited.state in (State.CANCELLING, State.CANCELLED):

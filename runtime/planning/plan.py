@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from ..artifacts.artifact import Artifact
 from ..artifacts.guards import Options
-from ..builds.request import BuildRequest
+from ..builds.progress import standing
+from ..builds.request import BuildRequest, State
 from ..failure import Failure
 from .candidate import Candidate
 
@@ -34,10 +35,18 @@ class Compiled(_Settled):
 class Eager(_Settled):
     reason: str
     failure: Failure | None = None
+    hint: str = ""
+    """Follows the reason."""
 
     @classmethod
     def after(cls, failure: Failure) -> "Eager":
         return cls(failure.explain(), failure)
+
+    @classmethod
+    def until(cls, request: BuildRequest) -> "Eager":
+        if request.is_waited and request.state is State.DONE:
+            return cls("what was built for it does not fit this call")
+        return cls(standing(request), awaited=request)
 
 
 @dataclass(frozen=True)

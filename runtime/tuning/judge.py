@@ -18,6 +18,8 @@ _MOST_PROBES = 6
 """A probe that turns out to make other calls is of no use, and each costs the user time."""
 _STEPS_TO_SIT_OUT = 200
 """After so many, a verdict against compiling is tested again."""
+_STEPS_TO_AWAIT_TIMINGS = 100
+"""They are taken only between prompts, and some queues are never idle."""
 _GAIN, _LOSS, _NOTICEABLE = 1.02, 1.03, 1.05
 _SUSPICIOUS = 1.25
 """Times what the compiled blocks alone took in eager. The rest of a step needs some room too."""
@@ -38,6 +40,8 @@ class Judge:
     def __init__(self, record: ModelRecord, *, decides: bool) -> None:
         self._record, self._decides = record, decides
         self._seen: dict[str, Workload] = {}
+        self.saved_s = 0.0
+        """By this run's steady steps, as far as there is a baseline to tell."""
 
     def way(self, key: str, *, is_alone: bool) -> Way:
         """How the next step of this workload is to run. It `is_alone` if no job shares the machine with it."""
@@ -69,8 +73,11 @@ class Judge:
         workload, steps = self._seen[key], self._steps(key, calls)
         if (artifacts := digest(sorted({plan.artifact.entry.id for plan in plans}))) != steps.artifacts:
             steps.artifacts, steps.compiled_s, steps.probe_s, workload.probes = artifacts, [], [], 0
+            self._record.steps_in_doubt[key] = 0
         steps.compiled_s = [*steps.compiled_s, seconds][-KEPT_STEPS:]
         workload.seconds += seconds
+        gain = self._least_gain() if steps.eager_s is None else steps.eager_s / seconds
+        self.saved_s += seconds * (gain - 1)
         if not self._decides or len(steps.compiled_s) < _COMPILED_STEPS:
             return
         fastest = min(steps.compiled_s)
@@ -82,7 +89,7 @@ class Judge:
         elif not steps.probe_s:
             wants_probe = True
         # Timings in the worker tell which blocks are to blame, and the next run leaves those uncompiled.
-        elif not all([plan.have_timed() for plan in plans]):  # noqa: C419
+        elif not all([plan.have_timed() for plan in plans]) and self._is_patient(key):  # noqa: C419
             return
         else:
             wants_probe = fastest > _LOSS * max(steps.probe_s)
@@ -108,9 +115,21 @@ class Judge:
     def _steps(self, key: str, calls: int) -> Steps:
         return self._seen[key].by_calls.setdefault(str(calls), Steps())
 
-    def _has_gained_somewhere(self) -> bool:
+    def _is_patient(self, key: str) -> bool:
+        self._record.steps_in_doubt[key] += 1
+        return self._record.steps_in_doubt[key] <= _STEPS_TO_AWAIT_TIMINGS
+
+    def _with_baseline(self) -> list[tuple[float, list[float]]]:
         known = (steps for workload in self._record.workloads.values() for steps in workload.by_calls.values())
-        return any(each.eager_s and each.compiled_s and min(each.compiled_s) * _GAIN <= each.eager_s for each in known)
+        return [(each.eager_s, each.compiled_s) for each in known if each.eager_s and each.compiled_s]
+
+    def _has_gained_somewhere(self) -> bool:
+        return any(min(compiled_s) * _GAIN <= eager_s for eager_s, compiled_s in self._with_baseline())
+
+    def _least_gain(self) -> float:
+        """Stands in for the gain at a size that never ran uncompiled."""
+        gains = (eager_s / statistics.median(compiled_s) for eager_s, compiled_s in self._with_baseline())
+        return min(gains, default=1.0)
 
 
 def _sentence(steps: Steps) -> str:

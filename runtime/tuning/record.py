@@ -1,6 +1,7 @@
 """The times of one model's real steps on this machine, with Kiln and without. The cache keeps them across restarts."""
 
 import math
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 
 import torch
@@ -55,6 +56,8 @@ class ModelRecord:
             self.workloads[key] = Workload(**{**each, "by_calls": by_calls})
         self.due_probes: set[str] = set()
         """The workloads whose next step is to be timed uncompiled."""
+        self.steps_in_doubt: Counter[str] = Counter()
+        """By workload, how many showed no gain while the worker had not timed their blocks."""
         self._saved = self._outline()
 
     def workload(self, key: str) -> Workload:

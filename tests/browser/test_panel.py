@@ -72,6 +72,7 @@ def test_a_failure_is_shown_as_text_with_advice_and_a_reproducer(editor):
 
     editor.press(failures, "Retry")
     expect(failures.get_by_role("status")).to_contain_text(re.compile(r"Forgot [1-9]"))
+    expect(failures).to_contain_text("No job in the list has failed.")
 
 
 def test_the_panel_says_when_the_server_does_not_answer_and_recovers(editor):

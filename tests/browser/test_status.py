@@ -100,13 +100,51 @@ def test_the_status_outlasts_a_tab_and_a_reload_and_gives_way_to_a_bypass(editor
     editor.page.wait_for_timeout(2000)
     # Newer front ends have brought the tab back, and would take the same workflow again for a copy.
     if editor.page.evaluate("app.graph.id") != saved["id"]:
-        editor.load(saved, "kept again")
+        editor.load(saved, "kept")
     expect(editor.node_text("state")).to_have_text(COMPILED)
 
     editor.page.evaluate("app.canvas.selectItems([app.graph.getNodeById(2)])")
     for text in ("Bypassed.", COMPILED):
         editor.page.locator("#graph-canvas").press("Control+b")
         expect(editor.node_text("state")).to_have_text(text)
+
+
+def test_two_tabs_of_one_workflow_each_have_their_own_status(editor, server):
+    open_wan(editor, "original")
+    history = editor.history(editor.run())
+    expect(editor.node_text("state")).to_have_text(COMPILED)
+    as_in_its_picture = history["prompt"][3]["extra_pnginfo"]["workflow"]
+    assert "original" not in str(as_in_its_picture)
+    editor.load(as_in_its_picture, "picture")
+    expect(editor.node_text("state")).to_be_empty()
+    editor.page.evaluate("void (app.graph.getNodeById(2).widgets[0].value = 'tensorrt')")
+    run(editor)
+    expect(editor.node_text("state")).to_contain_text("Uncompiled")
+    editor.switch_to("original")
+    expect(editor.node_text("state")).to_have_text(COMPILED)
+    for tab in ("original", "picture"):
+        expect(editor.section("Models")).to_contain_text(f"node 2 of {tab}")
+
+
+def test_the_panel_has_the_balance_and_copies_diagnostics(editor):
+    open_wan(editor, "balance")
+    run(editor)
+    expect(models := editor.section("Models")).to_contain_text(re.compile(r"(saved|lost) \d+ s, and spent \d+ (s|min)"))
+    editor.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    editor.press(models, "Copy diagnostics")
+    expect(models.get_by_role("status")).to_contain_text("Copied")
+    assert "region calls ran compiled" in editor.page.evaluate("navigator.clipboard.readText()")
+
+
+def test_the_parameters_panel_lists_only_real_inputs(editor):
+    open_wan(editor, "parameters")
+    if not (toggle := editor.page.get_by_role("button", name="Toggle properties panel")).count():
+        pytest.skip("This front end has no such panel.")
+    editor.page.evaluate("app.canvas.selectItems([app.graph.getNodeById(2)])")
+    toggle.first.click()
+    expect(panel := editor.page.get_by_test_id("properties-panel")).to_contain_text("on_failure")
+    assert "kiln_text" not in panel.inner_text()
+    toggle.first.click()
 
 
 def test_a_build_shows_only_in_its_workflow_and_one_click_ends_it(editor, server, faults):

@@ -4,12 +4,14 @@ import time
 import zipfile
 
 import pytest
+import torch
 
+from comfyui_kiln.backends.source import source_digest
 from comfyui_kiln.runtime.artifacts.cache import GB, Cache
 from comfyui_kiln.runtime.artifacts.history import History
 from comfyui_kiln.runtime.failure import Failure
 from comfyui_kiln.runtime.settings import Settings, load_settings
-from comfyui_kiln.store import Store
+from comfyui_kiln.store import Key, Store
 from comfyui_kiln.store.archive import INDEX, record_checksum
 from store.samples import ROOMY, hits, key_of, publish
 
@@ -266,3 +268,14 @@ def test_retry_forgets_a_rejection_and_deletes_its_artifact(kiln, store):
     assert json.loads(kiln("retry", "--json")[1]) == {"forgotten": 1}
     assert (hits(store, "new"), hits(store, "old"), history.rejection(rejected)) == ([], ["old"], None)
     assert history.last_retry() != before
+
+
+def test_list_marks_what_another_kiln_or_torch_built(kiln, tmp_path):
+    (folder := tmp_path / "empty").mkdir()
+    now = {"backend": "inductor", "inductor backend": source_digest("inductor"), "torch": str(torch.__version__)}
+    for region, changes in {"fresh": {}, "kiln": {"inductor backend": "0"}, "torch": {"torch": "2.1.0"}}.items():
+        Store(tmp_path / "cache", ROOMY).publish(Key({**now, **changes, "region": region}), "any", folder, {})
+    listed = json.loads(kiln("cache", "list", "--json")[1])["entries"]
+    stale = {entry["key"]["region"]: entry["stale"] for entry in listed}
+    assert stale == {"fresh": None, "kiln": "built by another Kiln", "torch": "built for torch 2.1.0"}
+    assert "built for torch 2.1.0" in kiln("cache", "list")[1]

@@ -22,6 +22,7 @@ EVERY_SETTING = {
     "target": "gfx942",
     "build_on_card": True,
     "try_all": True,
+    "check_percent": 2.5,
 }
 
 

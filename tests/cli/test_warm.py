@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from cli.installs import Install
-from comfyui_kiln.cli.workflow_file import read_workflow, variant
-from harness import workflow
+from comfyui_kiln.cli.workflow_file import as_under_the_switch, read_workflow, variant
+from harness import ComfyServer, add_node, lora, workflow
 from locations import PACK_ROOT, comfyui_path
 
 OTHER_MACHINE = {"PYTHONPATH": Path(__file__).parent / "other_machine"}
@@ -83,7 +83,7 @@ def test_whatever_would_leave_the_cache_cold_is_an_error(tmp_path):
     install, graph = Install(tmp_path), wan("iree")
     graph["main_sampler"]["inputs"]["model"] = ["loader", 0]
     code, answer, _ = install.render("warm", graph)
-    assert code == 1 and "No model ran through a Kiln node" in answer["errors"][0]
+    assert code == 1 and "No model ran through Kiln" in answer["errors"][0]
 
     graph["loader"]["inputs"]["unet_name"] = "absent.safetensors"
     code, answer, _ = install.render("warm", graph)
@@ -95,6 +95,29 @@ def test_whatever_would_leave_the_cache_cold_is_an_error(tmp_path):
     (install.folder / "custom_nodes" / "comfyui-kiln").rename(install.folder / "unlinked")
     code, answer, _ = install.render("warm", graph)
     assert code == 2 and "kiln install" in answer["error"]
+
+
+@pytest.mark.slow
+def test_a_workflow_without_a_kiln_node_is_warmed_for_the_switch(tmp_path):
+    install, graph = Install(tmp_path, NO_CXX), workflow("wan", size=64, steps=1, cfg=1.0)
+    code, answer, progress = install.render("warm", graph)
+    assert code == 0 and answer["built"] > 0, progress
+    env = {**install.env, "KILN_APPLY": "everywhere", "KILN_MODE": "cache-only"}
+    with ComfyServer(tmp_path / "server", env=env) as server:
+        server.render(graph).checked()
+        assert server.status()["misses"] == [] and server.status()["cache_hits"] > 0
+
+
+def test_the_switchs_nodes_follow_the_last_patch():
+    types = {"UNETLoader": ["MODEL"], "LoraLoaderModelOnly": ["MODEL"], "Loader": ["CLIP", "VAE"]}
+    graph = workflow("wan", before=[lora("wan")])
+    add_node(graph, "both", "Loader", not_a_link=[1, 2, 3])
+    add_node(graph, "decode", "VAEDecode", vae=["both", 1])
+    changed = as_under_the_switch(graph, lambda name: types.get(name, []))
+    added = [changed[changed[name]["inputs"][wire][0]] for name, wire in (("main_sampler", "model"), ("decode", "vae"))]
+    assert [node["class_type"] for node in added] == ["KilnCompileModel", "KilnCompileVAE"]
+    assert (added[0]["inputs"]["model"], len(changed)) == (["before_0", 0], len(graph) + 2)
+    assert as_under_the_switch(wan("auto"), lambda name: types.get(name, [])) == wan("auto")
 
 
 def test_a_flag_that_comfyui_refuses_is_named(kiln, monkeypatch):
@@ -117,9 +140,8 @@ def test_the_editors_format_is_refused_with_the_way_to_export(kiln):
         (b'{"1": ' + b"[" * 600 + b"]" * 600 + b"}", "more than 100 levels"),
         (b"[1]", "is not a workflow"),
         (b'{"7": {"inputs": {}}}', 'node "7"'),
-        (json.dumps(workflow("wan")).encode(), "no Kiln compile node"),
     ],
-    ids=["empty", "picture", "cp1252", "nested", "list", "no class", "no Kiln"],
+    ids=["empty", "picture", "cp1252", "nested", "list", "no class"],
 )
 def test_what_is_no_workflow_is_refused_before_comfyui_starts(kiln, tmp_path, content, cause):
     (tmp_path / "file.json").write_bytes(content)

@@ -7,7 +7,7 @@ import pytest
 from harness import ComfyServer, lora, relative_error, workflow
 from harness.graphs import vae_workflow
 from mock_card import ALLOCATORS, MB, Durations, graph_cases
-from support.servers import PATCH_NODES, patch
+from support.servers import NO_ROTATION, PATCH_NODES, patch
 from support.twins import render_twins, replayed, twin_workflow, wait_for
 
 TOLERANCE = 0.02
@@ -26,7 +26,9 @@ def test_the_store_of_graphs(mock_card, allocator):
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, mock_card):
     card = mock_card(size_mb=CARD_MB)
-    with ComfyServer(tmp_path_factory.mktemp("server"), card=card, extra_packs=[PATCH_NODES]) as started:
+    with ComfyServer(
+        tmp_path_factory.mktemp("server"), card=card, env=NO_ROTATION, extra_packs=[PATCH_NODES]
+    ) as started:
         yield started
 
 

@@ -18,7 +18,7 @@ class Bench:
     def run(self, names, address=NODE, **fields):
         self.queue.board.begin_run(address, "Model")
         requests = [self.queue.submit(build(name, address=address, **fields)) for name in names]
-        self.queue.board.end_run(address, "Uncompiled")
+        self.queue.board.end_run(address, lambda: "Uncompiled")
         return requests
 
     def finish_one(self):
@@ -70,3 +70,36 @@ def test_turning_the_switch_off_cancels_only_its_own_models_jobs(bench):
     (own,), (other,) = bench.run(["A"], "everywhere/UNetModel"), bench.run(["B"])
     bench.queue.cancel_under("everywhere/")
     assert (own.has_ended, other.has_ended) == (True, False)
+
+
+def test_a_cancelled_build_does_not_count_as_done(bench):
+    bench.queue.cancel(bench.run("ABC")[-1].job.id)
+    assert bench.text().startswith("Compiling, 1 of 2\n")
+
+
+def test_the_time_left_includes_other_models_builds(bench):
+    bench.run("AB")
+    bench.finish_one()
+    bench.run("CDEFGHIJKLMNOP", address="everywhere/VAE")
+    assert (
+        "Compiling, 2 of 2, and 14 for other models, about 3 minutes left\nLast run: Uncompiled" in bench.server.texts
+    )
+
+
+def test_no_job_says_that_a_sampler_waits_once_none_does(bench):
+    first, second = bench.run("AB")
+    with bench.queue.holding_worker():
+        assert bench.queue.start_next() is None and "a sampler is waiting" in second.job.waiting
+    assert bench.queue.start_next() is first and second.job.waiting == ""
+
+
+def test_comfyuis_cancel_ends_all_that_a_waiting_run_has_asked_for(bench):
+    (full, draft), (other,) = bench.run(["full", "draft"]), bench.run("C", address="other/2")
+
+    def press_cancel():
+        raise KeyboardInterrupt
+
+    bench.server.check_interrupt = press_cancel
+    with pytest.raises(KeyboardInterrupt):
+        bench.queue.wait(draft)
+    assert full.has_ended and bench.queue.open_requests() == [other]

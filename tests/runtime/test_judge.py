@@ -146,3 +146,16 @@ def test_models_of_one_class_and_other_widths_or_types_have_records_of_their_own
     models = [torch.nn.Linear(8, 8), torch.nn.Linear(8, 8), torch.nn.Linear(8, 16), torch.nn.Linear(8, 8).half()]
     first, same, *others = map(record_name, models)
     assert first == same and len({first, *others}) == 3
+
+
+def test_timings_that_never_come_do_not_keep_slow_steps_compiled(server):
+    server.timings_end = False
+    assert server.sample(PLAIN * 14, compiled_s=2.0, eager_s=1.2).endswith("E" * 10)
+
+
+def test_what_is_saved_at_a_size_without_a_baseline_follows_the_least_gain(server):
+    server.build(1.5)
+    server.sample(compiled_s=1.0, eager_s=1.5)
+    assert server.judge.saved_s == pytest.approx(9 * 0.5)
+    server.sample(compiled_s=4.0, eager_s=9.0, size="1024")
+    assert server.judge.saved_s == pytest.approx(9 * 2.0)

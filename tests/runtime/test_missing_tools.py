@@ -30,7 +30,7 @@ def test_the_command_has_a_line_of_its_own(bench, monkeypatch, fate):  # noqa: F
         bench.plan(backend=backend, mode="wait").have_timed()
         bench.work()
     plan = bench.plan(backend=backend, mode="background" if fate == "is being built" else "wait")
-    shown = plan.failure.explain() if plan.failure else f"{plan.reason}."
+    shown = plan.failure.explain() if plan.failure else f"{plan.reason}{plan.hint}."
     assert fate in shown or backend == "inductor"
     assert "lacks Triton" in shown
     assert shown.splitlines().count(COMMAND) == 1

@@ -19,6 +19,7 @@ from comfyui_kiln.runtime.builds import runner
 from comfyui_kiln.runtime.builds.circuit_breaker import CircuitBreaker
 from comfyui_kiln.runtime.builds.failure_log import FailureLog
 from comfyui_kiln.runtime.builds.jobs import JobList
+from comfyui_kiln.runtime.builds.progress import standing
 from comfyui_kiln.runtime.builds.queue import BuildQueue
 from comfyui_kiln.runtime.builds.request import BuildRequest, Rehearsal
 from comfyui_kiln.runtime.builds.retry import Retry
@@ -246,6 +247,17 @@ def test_a_retry_from_the_command_line_clears_the_list_too(bench):
     assert bench.jobs.all() == []
 
 
+def test_the_next_backend_follows_a_failure_without_another_run(bench):
+    bench.fails["SiLU"] = "crash", "compile"
+    awaited = bench.plan(backend="auto").awaited
+    bench.work(until=awaited.ended.is_set)
+    assert standing(awaited) == "it is being built in the background"
+    bench.fails.clear()
+    bench.work()
+    meta = bench.plan(backend="auto").artifact.entry.meta
+    assert meta["second_choice"] == "its first build, with inductor, failed (crash)"
+
+
 def test_cache_only_asks_for_nothing(bench):
     bench.settings.mode = "cache-only"
     assert "cache-only" in bench.plan(**WAIT).reason
@@ -339,6 +351,7 @@ def test_cancelling_a_draft_ends_the_wait(heavy):
     planner = heavy.planner(**WAIT)
     heavy.queue.cancel(planner.plan().request.job.id)
     assert planner.plan() == Eager("its build was cancelled")
+    assert heavy.queue.open_requests() == [], "the real build is cancelled with it"
 
 
 @pytest.mark.parametrize(

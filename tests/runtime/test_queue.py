@@ -85,6 +85,15 @@ def test_an_artifact_is_timed_once_though_the_build_and_a_later_run_both_ask(ben
     assert bench.states() == [("fast", "done"), ("timing", "queued")]
 
 
+def test_a_spare_timing_never_holds_up_a_prompt(bench):
+    queue, bench.server.idle = bench.queue, False
+    timing = queue.submit(build(priority=Priority.SPARE).timing_of(entry("A")))
+    bench.clock.now += 100 * TURN_AFTER_S
+    assert (queue.take_turn(), queue.start_next()) == ([], None)
+    bench.server.idle = True
+    assert queue.start_next() is timing
+
+
 def test_a_timing_turn_waits_for_the_running_build_and_goes_before_the_next(bench):
     queue, bench.server.idle = bench.queue, False
     timing = queue.submit(build().timing_of(entry("A")))
@@ -362,11 +371,13 @@ class Scheduling(RuleBasedStateMachine):
         assert at_work == [self.queue.running] * (self.queue.running is not None)
 
     def teardown(self):
-        """Everything ends even on a server that is never idle and has no memory to spare."""
+        """All that is needed ends even on a server that is never idle and has no memory to spare."""
         if self.hold:
             self.hold_or_let_go()
         self.change_the_server(False, False, False, RAM_PATIENCE_S)
-        self.work_off(lambda request: True, between_jobs=self.start_a_sampler)
+        self.work_off(lambda request: request.priority is not Priority.SPARE, between_jobs=self.start_a_sampler)
+        self.change_the_server(True, True, True, 0)
+        self.work_off(lambda request: True)
         assert not any(job.is_open for job in self.bench.jobs.all())
 
     def work_off(self, is_meant, between_jobs=lambda: None):

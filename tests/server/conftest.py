@@ -1,7 +1,7 @@
 import pytest
 
 from support.injection import copy_cache
-from support.servers import start_server
+from support.servers import NO_ROTATION, start_server
 from support.twins import render_twins
 
 
@@ -13,7 +13,7 @@ def cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(tmp_path_factory, cache):
     """Shared, so that each block is built once. A test must not count on what others have built in it."""
-    with start_server(tmp_path_factory.mktemp("server"), cache) as started:
+    with start_server(tmp_path_factory.mktemp("server"), cache, env=NO_ROTATION) as started:
         yield started
 
 

@@ -137,11 +137,13 @@ def test_the_benchmark_node(server):
     }
     assert server.status()["calls"]["compiled"] > before
     for backend in ("inductor", "iree"):
-        _, _, seconds, speed, share, error, build, pictures, _ = rows[backend]
-        assert float(speed[:-1]) == pytest.approx(float(rows["eager"][2]) / float(seconds), abs=0.05)
+        _, _, seconds, speed, spread, share, error, build, pictures, _ = rows[backend]
+        worst, best = map(float, spread.split(" to "))
+        assert worst <= float(speed[:-1]) <= best and float(seconds) > 0
+        assert (f"Noise hides whether {backend}" in table) == (pictures == "unclear")
         assert share == "100%"
         assert 0 < float(error) < TOLERANCE
         assert float(build.split()[0]) > 0
-        assert pictures == "never" or int(pictures) > 0
+        assert pictures in ("never", "unclear") or int(pictures) > 0
     assert "tensorrt was not timed: TensorRT needs an NVIDIA GPU" in table
     assert server.output_path(outputs["chart"]["images"][0]).stat().st_size > 2000

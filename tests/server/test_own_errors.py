@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from harness import ComfyServer, SeededFile, add_node, relative_error, workflow
-from support.servers import FP32
+from support.servers import FP32, NO_ROTATION
 from support.twins import TOLERANCE
 
 FAULT_NODES = Path(__file__).parents[1] / "support" / "fault_nodes.py"
@@ -69,7 +69,9 @@ def fail_each(server, graph, expected, calls, numbers, recover=lambda: None):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with ComfyServer(tmp_path_factory.mktemp("server"), flags=FP32, extra_packs=[FAULT_NODES]) as started:
+    with ComfyServer(
+        tmp_path_factory.mktemp("server"), flags=FP32, env=NO_ROTATION, extra_packs=[FAULT_NODES]
+    ) as started:
         yield started
 
 

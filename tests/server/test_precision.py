@@ -46,5 +46,5 @@ def test_the_benchmark_node_times_every_precision(server):
     add_node(graph, "benchmark", "KilnBenchmark", every_precision=True, **inputs)
     table = server.render(graph).checked().history["outputs"]["benchmark"]["text"][0]
     rows = [[cell.strip() for cell in line.split("|")] for line in table.splitlines() if "inductor" in line]
-    errors = {cells[1].removeprefix("inductor").strip(", "): float(cells[5]) for cells in rows}
+    errors = {cells[1].removeprefix("inductor").strip(", "): float(cells[6]) for cells in rows}
     assert errors[""] < errors["fp16"] < min(errors["bf16"], errors["int8"]) < 0.1

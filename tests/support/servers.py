@@ -7,6 +7,8 @@ from harness import ComfyServer
 PATCH_NODES = Path(__file__).parent / "patch_nodes.py"
 # A GPU would otherwise compute in fp16, and the tolerances are those of fp32.
 FP32 = ["--fp32-unet"]
+# A comparison in rotation comes when enough time has passed, and its step is not replayed.
+NO_ROTATION = {"KILN_CHECK_PERCENT": "0"}
 
 
 def start_server(folder, cache=None, *, flags=(), env=None, **settings):

@@ -15,6 +15,7 @@ class Twins:
     result: Result
     compiles: int
     cache_hits: int
+    comparisons: int
     compiled: int
     eager: int
     jobs: list
@@ -62,7 +63,7 @@ def render_twins(server, model="sd15", *, graph=None, checked=True, **settings):
     after = server.status()
     return Twins(
         result,
-        *(after[name] - before[name] for name in ("compiles", "cache_hits")),
+        *(after[name] - before[name] for name in ("compiles", "cache_hits", "comparisons")),
         *(after["calls"][path] - before["calls"][path] for path in ("compiled", "eager")),
         [job for job in after["jobs"] if job["id"] not in {earlier["id"] for earlier in before["jobs"]}],
     )

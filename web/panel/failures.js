@@ -66,7 +66,7 @@ export function createFailures() {
     section.summarise(
       failed.length
         ? `${counted(failed.length, "attempt")} failed. A block that no attempt builds runs uncompiled.`
-        : "None since the server started.",
+        : "No job in the list has failed.",
     );
   }
 
