@@ -10,9 +10,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 _ROOT = Path(__file__).resolve().parents[1]
-_SHARED_FOLDERS = ("worker", "contract")
+_SHARED_FOLDERS = ("worker", "contract", "backends/ops")
 _SHAPE_NOTHING = (
-    "backends/commands.py",
     "backends/inductor/toolchain.py",
     "backends/inductor/triton_release.py",
     "worker/errors.py",
@@ -26,7 +25,7 @@ _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/', re.DO
 @functools.cache
 def _sources() -> dict[str, str]:
     """Read once, so that they stay those of the running process when the checkout is updated under it."""
-    paths = [path for folder in (*_SHARED_FOLDERS, "backends") for path in (_ROOT / folder).rglob("*")]
+    paths = [path for folder in ("worker", "contract", "backends") for path in (_ROOT / folder).rglob("*")]
     found = {path.relative_to(_ROOT).as_posix(): path for path in paths if path.suffix in (".py", ".h", ".cpp")}
     return {name: found[name].read_text(encoding="utf-8") for name in sorted(found)}
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypedDict
 
-from .. import patient_files
+from ..system import patient_files
 from .card import Card
 from .sizes import Condition
 from .tape import Tape

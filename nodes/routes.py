@@ -184,7 +184,7 @@ async def _clear_cache(_: web.Request) -> web.Response:
     # An artifact that vanished between its lookup and its loading would be booked as a failure.
     if _is_busy(engine):
         return _refusal(HTTPStatus.CONFLICT, _BUSY)
-    from ..backends.fastest_attention import CHOOSER
+    from ..backends.ops.fastest_attention import CHOOSER
 
     removed = await asyncio.to_thread(engine.cache.own.clear)
     CHOOSER.forget()

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ..backends.commands import python_command
+from ..system.commands import python_command
 
 _PACK_ROOT = Path(__file__).resolve().parents[1]
 _NAMED = re.compile(r"`kiln (retry|doctor)`")

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
-from ..backends.fastest_attention import CHOOSER
+from ..backends.ops.fastest_attention import CHOOSER
 from ..backends.source import checkout_digest
 from ..contract import packs
 from ..store import sweep_scratch

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import patient_files
+from ..system import patient_files
 from .entry import Entry, Manifest
 from .errors import ArchiveError
 from .key import Key

@@ -14,7 +14,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from .. import patient_files
+from ..system import patient_files
 from .files import list_names, remove_tree
 from .identity import TAG_PATTERN, Owner
 from .presence import Presence, is_alive

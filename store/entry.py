@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from .. import patient_files
+from ..system import patient_files
 from .files import remove_tree
 from .key import Key
 from .records import MISSING, DamageError, read_record, write_record

@@ -6,7 +6,7 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
-from .. import patient_files
+from ..system import patient_files
 
 
 def list_names(folder: Path) -> list[str]:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .. import patient_files
+from ..system import patient_files
 from .files import list_names, remove_tree
 from .records import DamageError, read_record, short_digest, write_record
 

@@ -11,7 +11,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-from .. import patient_files
+from ..system import patient_files
 from .identity import Owner, birth_of
 
 if sys.platform != "win32":

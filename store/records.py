@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .. import patient_files
+from ..system import patient_files
 
 FORMAT_VERSION = 1
 

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .. import patient_files
+from ..system import patient_files
 from .archive import Packed
 from .catalogue import Catalogue, Catalogued
 from .claim import Claim, Locks

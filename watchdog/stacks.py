@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from .. import patient_files
+from ..system import patient_files
 from .decoding import decode_output
 from .tree import PROCESS_ERRORS
 

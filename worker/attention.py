@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
-from ..backends.attention import attention, opaque_attention, opaque_result_like
+from ..backends.ops.attention import attention, opaque_attention, opaque_result_like
 from ..contract import Uncompilable
 from ..contract.values import encode
 from .code_watch import unobserved

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import is_fake
 
-from ..backends.opaque_call import describe_call, opaque_call
+from ..backends.ops.opaque_call import describe_call, opaque_call
 from ..contract import Uncompilable
 from ..contract.values import encode
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ..backends.int8 import int8_linear
-from ..backends.kitchen_linear import kitchen_linear
-from ..backends.packed_linear import packed_linear
+from ..backends.ops.int8 import int8_linear
+from ..backends.ops.kitchen_linear import kitchen_linear
+from ..backends.ops.packed_linear import packed_linear
 from ..contract import packing
 
 _INT8_SPREAD = 73

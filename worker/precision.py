@@ -9,8 +9,8 @@ from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import Node
 from torch.utils._pytree import tree_structure
 
-from ..backends.attention import attention
-from ..backends.int8 import group_for, int8_linear
+from ..backends.ops.attention import attention
+from ..backends.ops.int8 import group_for, int8_linear
 
 _aten = torch.ops.aten
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ..backends.opaque_call import ADAPTER, describe_call, opaque_call
-from ..backends.opaque_linear import Layer, opaque_linear
+from ..backends.ops.opaque_call import ADAPTER, describe_call, opaque_call
+from ..backends.ops.opaque_linear import Layer, opaque_linear
 from ..contract import Uncompilable
 from ..contract.messages import WEIGHT
 from ..contract.packs import is_pack_module, pack_named_in

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..backends.attention import attention
+from ..backends.ops.attention import attention
 from ..contract import Uncompilable, packs
 from ..contract.code import ATTENTION, STOCK, fingerprint
 from .attention import AttentionStandIn

@@ -9,8 +9,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from ..backends.int8 import with_int8_copies
-from ..backends.opaque_linear import CALL_LAYERS
+from ..backends.ops.int8 import with_int8_copies
+from ..backends.ops.opaque_linear import CALL_LAYERS
 from ..contract import Uncompilable
 from ..contract.carry import Position, Window, find_carry, with_carry
 from ..contract.messages import STORED, Casts, Guards, Request

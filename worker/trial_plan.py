@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
-from ..backends.opaque_linear import opaque_linear
+from ..backends.ops.opaque_linear import opaque_linear
 from ..contract.messages import Request, TrialPlan
 from ..contract.sizes import Condition, sizes_fit
 from .examples import Layout, weight_pools

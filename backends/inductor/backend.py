@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from ...contract.card import TARGETS
-from ..cpu_features import cpu_features
+from ...system.cpu_features import cpu_features
 from ..interface import Backend, Handle, Missing, Program, Recipe, UnsupportedError
 from ..source import source_digest
 from . import processor, toolchain

@@ -14,7 +14,7 @@ from torch._inductor.codecache import write_atomic
 from torch._inductor.cpu_vec_isa import pick_vec_isa
 from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-from ... import patient_files
+from ...system import patient_files
 
 _QUIET = "-w"  # torch's headers give thousands of warnings, which take time and would bury an error
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..pages import map_pages
+from ...system.pages import map_pages
 
 SEGMENT_BYTES = 1 << 30
 """Address space only: a page takes memory once it has been written."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..cpu_features import cpu_features, cpuinfo
+from ...system.cpu_features import cpu_features, cpuinfo
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from ..commands import python_command
+from ...system.commands import python_command
 from ..interface import Missing, UnsupportedError
 from . import triton_release
 

@@ -6,7 +6,7 @@ import re
 
 import torch
 
-from ..commands import pip_install
+from ...system.commands import pip_install
 from ..interface import Missing
 
 _BY_TORCH = {

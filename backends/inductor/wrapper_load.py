@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from ..attention import call_as_the_block_did, run_chosen_kernel
-from ..fastest_attention import CHOOSER
 from ..interface import Handle, Program
-from ..kitchen_linear import multiply as multiply_in_kitchen
-from ..opaque_call import call_out
-from ..opaque_linear import call_layer
+from ..ops.attention import call_as_the_block_did, run_chosen_kernel
+from ..ops.fastest_attention import CHOOSER
+from ..ops.int8_choice import Int8Chooser
+from ..ops.kitchen_linear import multiply as multiply_in_kitchen
+from ..ops.opaque_call import call_out
+from ..ops.opaque_linear import call_layer
 from .cpu.calls import NAMESPACE, Kernels
-from .gpu.int8_choice import Int8Chooser
 from .gpu.launcher import for_any_stream
 from .library import Entry, open_library, step_runner
 from .plan.planned import planned

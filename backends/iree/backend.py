@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from ..commands import pip_install
+from ...system.commands import pip_install
 from ..interface import Backend, Handle, Missing, Program, Recipe
 from ..source import source_digest
 from .recipes import LADDERS

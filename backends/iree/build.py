@@ -2,8 +2,8 @@
 
 import torch
 
-from ..attention import attention
 from ..interface import Build, Handle
+from ..ops.attention import attention
 from ..overflow import keep_overflows
 from .compiler import compile_module
 from .cpu import lowering

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..attention import as_sdpa, attention, broadcastable_mask
+from ..ops.attention import as_sdpa, attention, broadcastable_mask
 
 aten = torch.ops.aten
 

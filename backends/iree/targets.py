@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..cpu_features import cpu_features
+from ...system.cpu_features import cpu_features
 from ..interface import UnsupportedError
 
 WORKER_STACK_BYTES = 1 << 20

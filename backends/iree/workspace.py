@@ -2,7 +2,7 @@
 
 import torch
 
-from ..pages import map_pages
+from ...system.pages import map_pages
 
 
 class Workspace:

@@ -2,8 +2,8 @@
 
 import torch
 
-from ..attention import as_sdpa, attention, broadcastable_mask
 from ..interface import UnsupportedError
+from ..ops.attention import as_sdpa, attention, broadcastable_mask
 from ..overflow import keep_overflows
 
 _DTYPES = {torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool}

@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from ..commands import pip_install
+from ...system.commands import pip_install
 from ..interface import Missing
 
 _OLDEST_TORCH = (2, 14)

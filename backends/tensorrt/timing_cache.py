@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ... import patient_files
+from ...system import patient_files
 
 _FOLDER_VARIABLE = "KILN_BACKEND_CACHE"
 _CHECKSUM_BYTES = hashlib.sha256().digest_size

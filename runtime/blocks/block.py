@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...backends.opaque_call import LiveBlock
+from ...backends.ops.opaque_call import LiveBlock
 from ...contract import Uncompilable, digest
 from ...contract.code import is_stock
 from ...contract.messages import WEIGHT, Casts

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from ...backends.int8 import Quantised, quantise_weight, with_int8_copies
+from ...backends.ops.int8 import Quantised, quantise_weight, with_int8_copies
 from .. import host
 
 

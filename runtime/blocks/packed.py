@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...backends import gguf_blocks
+from ...backends.ops import gguf_blocks
 from ...contract import Uncompilable, packing
 from ...contract.packing import Packing
 from ...contract.values import dtype_name

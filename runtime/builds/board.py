@@ -8,7 +8,7 @@ from typing import Any
 
 from ..failure import Failure
 from .progress import time_left
-from .request import BuildRequest, Priority, State
+from .request import JobRequest, Priority, State
 
 _KEPT_CARDS = 64
 _KEPT_REPORTS = 8
@@ -21,9 +21,9 @@ class _Card:
     title: str = ""
     result: Callable[[], str] = str
     """Of its last run. The reasons in it change as builds end."""
-    builds: list[BuildRequest] = field(default_factory=list)
+    builds: list[JobRequest] = field(default_factory=list)
     """Since its queue was last empty at the start of a run."""
-    others: set[BuildRequest] = field(default_factory=set)
+    others: set[JobRequest] = field(default_factory=set)
     """The open trials and timings, and the builds that it does not need."""
     detail: str = ""
     failure: Failure | None = None
@@ -31,10 +31,10 @@ class _Card:
     """The user has cancelled all its builds, and this run asks for no more."""
     shown: str = ""
 
-    def open_requests(self) -> list[BuildRequest]:
+    def open_requests(self) -> list[JobRequest]:
         return [each for each in (*self.builds, *self.others) if not each.has_ended]
 
-    def text(self, all_open: set[BuildRequest]) -> str:
+    def text(self, all_open: set[JobRequest]) -> str:
         """`all_open` are the builds that any model still needs. They share one worker."""
         is_open, result = any(each.priority is not Priority.SPARE for each in self.open_requests()), self.result()
         failure = self.failure.explain() if self.failure and self.failure.cause not in result else ""
@@ -42,7 +42,7 @@ class _Card:
         lines = [self._progress(all_open), self.detail, earlier] if is_open else [result, self._ending()]
         return "\n".join(filter(None, [*lines, failure and f"A build failed: {failure}"]))
 
-    def _progress(self, all_open: set[BuildRequest]) -> str:
+    def _progress(self, all_open: set[JobRequest]) -> str:
         wanted = [each for each in self.builds if each.state is not State.CANCELLED]
         ended, total = [each for each in wanted if each.has_ended], len(wanted)
         if len(ended) == total:
@@ -104,17 +104,17 @@ class Board:
             self._send(address, text)
         return text
 
-    def add(self, request: BuildRequest, address: str | None) -> None:
+    def add(self, request: JobRequest, address: str | None) -> None:
         """Several models may need one build."""
         with self._lock:
             card = self._card(address)
-            if request.to_run or request.priority is Priority.SPARE:
+            if not request.compiles or request.priority is Priority.SPARE:
                 card.others.add(request)
             elif request not in card.builds:
                 card.builds.append(request)
             self._refresh_all()
 
-    def note(self, request: BuildRequest, detail: str = "") -> None:
+    def note(self, request: JobRequest, detail: str = "") -> None:
         """Call it whenever a request has moved on."""
         with self._lock:
             for address, card in self._cards.items():
@@ -140,7 +140,7 @@ class Board:
                         self._reports[address] = report, text
                         self._send(address, text)
 
-    def stop(self, address: str) -> list[BuildRequest] | None:
+    def stop(self, address: str) -> list[JobRequest] | None:
         """The requests to cancel, or None if there is no such card."""
         with self._lock:
             if (card := self._cards.get(address)) is None:
@@ -164,7 +164,7 @@ class Board:
     def _card(self, address: str | None) -> _Card:
         return self._cards.setdefault(address, _Card())
 
-    def _open_builds(self) -> set[BuildRequest]:
+    def _open_builds(self) -> set[JobRequest]:
         return {each for card in self._cards.values() for each in card.builds if not each.has_ended}
 
     def _refresh_all(self) -> None:

@@ -2,13 +2,14 @@
 
 from ...watchdog import Usage
 from ..artifacts.cache import GB
-from .request import BuildRequest, State
+from .kinds import TimingRequest
+from .request import JobRequest, State
 
 _WORTH_MENTIONING_S = 5
 _ABOUT_A_MINUTE_S = 45
 
 
-def progress_text(request: BuildRequest, deadline_s: float, usage: Usage) -> str:
+def progress_text(request: JobRequest, deadline_s: float, usage: Usage) -> str:
     job = request.job
     lines = [
         f"{job.region} with {job.backend}",
@@ -21,13 +22,18 @@ def progress_text(request: BuildRequest, deadline_s: float, usage: Usage) -> str
     return "\n".join(lines)
 
 
-def waiting_text(request: BuildRequest) -> str:
+def waiting_text(request: JobRequest) -> str:
     return f"{request.job.region} waits: {request.job.waiting}"
 
 
-def standing(request: BuildRequest) -> str:
+def latest(request: JobRequest) -> JobRequest:
+    """This request, or the one that carries on its work of making the block usable."""
+    return latest(request.sequel) if request.sequel and not isinstance(request.sequel, TimingRequest) else request
+
+
+def standing(request: JobRequest) -> str:
     """Why a call ran uncompiled that lacked what this request is for. It is true at the time of asking."""
-    request = request.latest
+    request = latest(request)
     if request.state in (State.CANCELLING, State.CANCELLED):
         return "its build was cancelled"
     if request.state is State.FAILED:
@@ -35,7 +41,9 @@ def standing(request: BuildRequest) -> str:
     if request.state is State.DONE:
         return "its build was not done yet, and has ended since"
     return (
-        "it is built, and waits for its trial on the card" if request.to_try else "it is being built in the background"
+        "it is built, and waits for its trial on the card"
+        if not request.compiles
+        else "it is being built in the background"
     )
 
 

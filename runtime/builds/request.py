@@ -1,31 +1,16 @@
-"""What a region call needs from the worker: a build, or the trial, timing or rehearsal of an artifact."""
+"""What all requests to the worker have in common. `kinds.py` has the type of each kind."""
 
+import abc
 import enum
-import math
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import ClassVar
 
-import torch
-
-from ...backends import Recipe
-from ...contract import digest
-from ...contract.messages import BuildTask, Request, Setup, TrialPlan
-from ...contract.tape import Tape
-from ...store import Entry, Key
-from ..artifacts.cache import GB
+from ...contract.messages import Request, Setup
+from ...store import Entry
 from ..artifacts.history import Circumstances
 from ..failure import Failure
 from .jobs import Job
-
-WITHOUT_CARD = "without the card"
-"""In place of a recipe's name in the history, for what went wrong with a described card and may go well on the card."""
-_CONTEXT_BYTES = GB // 2
-"""A guess at what a process takes on a card before its first tensor, with cuBLAS and cuDNN."""
-WORKER_RAM_BYTES = 3 * GB // 2
-"""For torch, ComfyUI and a compiler. A worker on fake tensors holds 0.9 GB after a build."""
-_CUDA_RAM_BYTES = GB
-"""A guess at what CUDA's libraries add to that."""
 
 
 class State(enum.Enum):
@@ -48,49 +33,12 @@ class Priority(enum.IntEnum):
     """The region is served already, so this can wait for an idle moment."""
 
 
-@dataclass(frozen=True)
-class Attempt:
-    key: Key
-    recipe: Recipe
-    task: BuildTask
-
-    @property
-    def is_without_card(self) -> bool:
-        return "card" in self.task
-
-    def on_card(self) -> "Attempt":
-        task = self.task.copy()
-        task.pop("card", None)
-        return replace(self, task=task)
-
-
-@dataclass(frozen=True)
-class Rehearsal:
-    """A step or a call that the worker is to record as a CUDA graph."""
-
-    tape: Tape
-    entries: list[Entry]
-    """Those of the tape's artifacts."""
-    need_bytes: int
-    """The most that its program allocates."""
-
-    @property
-    def kind(self) -> str:
-        """Equal for tapes that call the same artifacts and ops on the same dtypes, at whatever sizes."""
-        ops, dtypes = {name for name, *_ in self.tape["entries"]}, {dtype for *_, dtype in self.tape["givens"]}
-        return digest([sorted(entry.id for entry in self.entries), sorted(ops), sorted(dtypes)])
-
-    @property
-    def device_bytes(self) -> int:
-        """Made-up weights of one shape share their memory, and are made in fp32."""
-        layouts = {(tuple(shape), dtype) for _, shape, _, dtype in self.tape["givens"]}
-        sizes = [_size([(list(shape), dtype)]) for shape, dtype in layouts]
-        return sum(sizes) + 2 * max(sizes) + 3 * self.need_bytes
-
-
 @dataclass(eq=False)
-class BuildRequest:
+class JobRequest(abc.ABC):
     """Once it is submitted, only the queue changes its `state`, `priority` and `job`."""
+
+    compiles: ClassVar[bool] = False
+    """Otherwise it runs an artifact that is built already, which takes seconds."""
 
     name: str
     """Equal for requests that ask for the same thing."""
@@ -98,32 +46,12 @@ class BuildRequest:
     backend: str
     setup: Setup
     circumstances: Circumstances
-    attempts: list[Attempt] = field(default_factory=list)
-    """Those still to make, in turn. A trial or a timing has none."""
-    to_try: Entry | None = None
-    rehearsal: Rehearsal | None = None
-    """With it, the trial is that of recording a CUDA graph."""
-    to_time: Entry | None = None
-    is_served_by: Callable[[Entry], bool] = lambda _: False
-    """Whether an entry that has appeared in the store meanwhile makes the build needless."""
-    other_keys: Sequence[Key] = ()
-    """Under which such an entry may appear too."""
-    is_optional: bool = False
-    """Whether it is a draft, or for a call that has not been seen. That the block refuses it is then no failure."""
-    why: str = ""
-    """What changed since an earlier build of this region."""
-    wants_timing: bool = False
-    guesses: Sequence["BuildRequest"] = ()
-    """Builds for calls that may follow. Those that its artifact does not serve are asked for when it is done."""
-    fallback: "BuildRequest | None" = None
-    """The next backend's build, which is asked for if every attempt of this one fails."""
-    twin: "BuildRequest | None" = None
-    """For a draft, the real build of the same block. Cancelling the draft cancels that too."""
-    address: str | None = None
+    wants_timing: bool = field(default=False, kw_only=True)
+    address: str | None = field(default=None, kw_only=True)
     """Of the node that asked for it first."""
-    work: int = 0
+    priority: Priority = field(default=Priority.NEEDED, kw_only=True)
+    work: int = field(default=0, kw_only=True)
     """The FLOPs that have run in eager for want of it. The heaviest build goes first."""
-    priority: Priority = Priority.NEEDED
 
     state: State = field(default=State.QUEUED, init=False)
     job: Job = field(init=False)
@@ -132,70 +60,60 @@ class BuildRequest:
     spent_s: float = field(default=0.0, init=False)
     failure: Failure | None = field(default=None, init=False)
     """The first one, which later attempts would only obscure."""
-    sequel: "BuildRequest | None" = field(default=None, init=False)
+    sequel: "JobRequest | None" = field(default=None, init=False)
     """The trial, timing or fallback that it asked for when it ended."""
+    twin: "JobRequest | None" = field(default=None, init=False)
+    """For a draft, the real build of the same block. Cancelling the draft cancels that too."""
     ended: threading.Event = field(default_factory=threading.Event, init=False)
 
     def __post_init__(self) -> None:
         self.job = self.next_job()
 
     def next_job(self) -> Job:
-        run = "rehearsal" if self.rehearsal else "trial" if self.to_try else "timing"
-        return Job(self.backend, self.call["region"], self.attempts[0].recipe.name if self.attempts else run)
-
-    def after(self, entry: Entry) -> "BuildRequest | None":
-        """What is still to do for the artifact that this request has built, tried or timed."""
-        if self.attempts and self.attempts[0].is_without_card:
-            return None if self.attempts[0].task["target"] else self.trial_of(entry)
-        return self.timing_of(entry) if self.wants_timing else None
-
-    def rehearsal_of(self, rehearsal: Rehearsal) -> "BuildRequest":
-        return replace(self.trial_of(rehearsal.entries[0]), name=f"rehearsal of {rehearsal.kind}", rehearsal=rehearsal)
+        return Job(self.backend, self.call["region"], self.method)
 
     @property
-    def rehearsal_name(self) -> str:
-        """In the history. What one allocator survives, another may not."""
-        return f"{self.name} under {self.setup.get('allocator')}"
-
-    def trial_of(self, entry: Entry) -> "BuildRequest":
-        name, priority = f"trial of {entry.id}", self._next_priority
-        return replace(self, name=name, attempts=[], to_try=entry, priority=priority, fallback=None)
-
-    def timing_of(self, entry: Entry) -> "BuildRequest":
-        """Named after the artifact, so that all who want it timed share one request."""
-        return replace(
-            self,
-            name=entry.id,
-            attempts=[],
-            to_try=None,
-            to_time=entry,
-            wants_timing=False,
-            fallback=None,
-            priority=self._next_priority,
-        )
+    @abc.abstractmethod
+    def method(self) -> str:
+        """What the list of jobs calls its next one: a recipe, "trial", "timing" or "rehearsal"."""
 
     @property
-    def _next_priority(self) -> Priority:
-        return max(self.priority, Priority.NEEDED)
+    @abc.abstractmethod
+    def device_bytes(self) -> int:
+        """The VRAM that must be free for its next job, if that `uses_device_memory`."""
 
     @property
-    def to_run(self) -> Entry | None:
-        """The artifact of a trial or a timing. These take seconds, and compile nothing."""
-        return self.to_try or self.to_time
+    @abc.abstractmethod
+    def least_ram_bytes(self) -> int:
+        """Under a lower cap its next job would most likely be ended."""
 
     @property
     def artifacts(self) -> list[Entry]:
-        """All that the worker needs for it."""
-        return self.rehearsal.entries if self.rehearsal else [self.to_run] if self.to_run else []
+        """Those that the worker needs for it."""
+        return []
+
+    @property
+    def has_another_try(self) -> bool:
+        """After a job of it has failed."""
+        return False
+
+    @property
+    def may_unload_models(self) -> bool:
+        """Whether it needs so much VRAM that it would never find room between prompts otherwise."""
+        return True
+
+    @property
+    def needs_idle(self) -> bool:
+        """Whether its next job cannot run beside a prompt."""
+        return self.uses_device_memory
+
+    def after(self, entry: Entry) -> "JobRequest | None":
+        """What is still to do for the artifact that this request has built or run."""
+        return None
 
     @property
     def has_ended(self) -> bool:
         return self.state in (State.DONE, State.FAILED, State.CANCELLED)
-
-    @property
-    def latest(self) -> "BuildRequest":
-        """This request, or the one that carries on its work of making the block usable."""
-        return self.sequel.latest if self.sequel and not self.sequel.to_time else self
 
     @property
     def is_waited(self) -> bool:
@@ -208,35 +126,7 @@ class BuildRequest:
     @property
     def uses_device_memory(self) -> bool:
         """In its next job."""
-        return self.is_for_gpu and not any(attempt.is_without_card for attempt in self.attempts[:1])
-
-    @property
-    def trial_plan(self) -> TrialPlan | None:
-        return self.to_run.meta.get("trial") if self.to_run else None
-
-    @property
-    def device_bytes(self) -> int:
-        if self.rehearsal is not None:
-            return _CONTEXT_BYTES + self.rehearsal.device_bytes
-        if (plan := self.trial_plan) is None:
-            # A guess: the worker's context, the weights and a few times the activations.
-            return GB + 2 * _size(self.call["weights"]) + 24 * _size(self.call["inputs"])
-        if self.to_try is not None:
-            return _CONTEXT_BYTES + plan["trial_bytes"]
-        return _CONTEXT_BYTES + int(plan["timing_bytes"] * max(1, _size(self.call["inputs"]) / plan["input_bytes"]))
-
-    @property
-    def least_ram_bytes(self) -> int:
-        """Under a lower cap its next job would most likely be ended."""
-        if any(attempt.is_without_card for attempt in self.attempts[:1]):
-            return WORKER_RAM_BYTES
-        if self.is_for_gpu:
-            return WORKER_RAM_BYTES + _CUDA_RAM_BYTES
-        return WORKER_RAM_BYTES + _size(self.call["weights"]) + 4 * _size(self.call["inputs"])
-
-
-def _size(layouts: list[tuple[list[int], str]]) -> int:
-    return sum(math.prod(shape) * int(getattr(torch, dtype).itemsize) for shape, dtype in layouts)
+        return self.is_for_gpu
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,9 @@ from ..artifacts.library import Library
 from ..failure import BUG_ADVICE, Failure, first_line
 from .circuit_breaker import CircuitBreaker, is_general
 from .failure_log import FailureLog
+from .kinds import WITHOUT_CARD, Attempt, BuildRequest, RehearsalRequest, RunRequest, TimingRequest, TrialRequest
 from .progress import progress_text
-from .request import WITHOUT_CARD, Attempt, BuildRequest, JobResult, Rehearsal
+from .request import JobRequest, JobResult
 from .worker_process import BEFORE_COMPILER, Answer, WorkerProcess, automatic_memory_cap, setup_for
 
 _PROGRESS_EVERY_S = 0.5
@@ -51,7 +52,7 @@ class JobRunner:
         """By whether they work without the card. Only one has a task at any time."""
         self._short_of_memory: set[str] = set()
         self._shown_at = 0.0
-        self.on_progress: Callable[[BuildRequest, str], None] = lambda *_: None
+        self.on_progress: Callable[[JobRequest, str], None] = lambda *_: None
         self.on_time_spent: Callable[[float], None] = lambda _: None
 
     def stop_worker(self) -> None:
@@ -67,13 +68,14 @@ class JobRunner:
         """A warm worker's own memory is not free, and yet it counts towards the cap. Any thread may ask."""
         return automatic_memory_cap() + sum(worker.idle_bytes for worker in list(self._workers.values()))
 
-    def run(self, request: BuildRequest, must_stop: Callable[[], bool]) -> JobResult:
-        if request.rehearsal is not None:
-            return self._rehearse(request, request.rehearsal, must_stop)
-        if request.to_try is not None:
-            return self._try(request, request.to_try, must_stop)
-        if request.to_time is not None:
+    def run(self, request: JobRequest, must_stop: Callable[[], bool]) -> JobResult:
+        if isinstance(request, RehearsalRequest):
+            return self._rehearse(request, must_stop)
+        if isinstance(request, TrialRequest):
+            return self._try(request, must_stop)
+        if isinstance(request, TimingRequest):
             return self._time(request, must_stop)
+        assert isinstance(request, BuildRequest)
         if outage := self._breaker.of(request.backend, request.circumstances):
             return JobResult(_Kind.DROPPED, outage)
         if (claim := self._cache.own.claim(request.attempts[0].key)) is None:
@@ -81,18 +83,16 @@ class JobRunner:
         with claim:
             return self._build(request, request.attempts[0], must_stop)
 
-    def book_error(self, request: BuildRequest, error: Exception) -> JobResult:
+    def book_error(self, request: JobRequest, error: Exception) -> JobResult:
         """For an exception in the server's own code. Until a retry or a restart, no run asks for this again."""
         job = request.job
         failure = Failure("unavailable", request.backend, job.region, job.stage, first_line(error), BUG_ADVICE)
-        for attempt in request.attempts:
-            self._history.note_failure(attempt.key, None, failure, request.circumstances)
-        if request.to_time is not None:
-            self._history.note_failure(request.to_time.key, "timing", failure, request.circumstances)
-        if request.to_try is not None:
-            name = request.rehearsal_name if request.rehearsal else WITHOUT_CARD
-            self._history.note_failure(request.to_try.key, name, failure, request.circumstances)
-        request.attempts = []
+        if isinstance(request, BuildRequest):
+            for attempt in request.attempts:
+                self._history.note_failure(attempt.key, None, failure, request.circumstances)
+            request.attempts = []
+        elif isinstance(request, RunRequest):
+            self._history.note_failure(request.entry.key, request.name_in_history, failure, request.circumstances)
         return JobResult(_Kind.FAILED, failure)
 
     def _build(self, request: BuildRequest, attempt: Attempt, must_stop: Callable[[], bool]) -> JobResult:
@@ -116,7 +116,8 @@ class JobRunner:
             answer.stage, answer.cause = "publish", str(error)
             return self._book_failure(request, attempt, answer, "disk")
 
-    def _try(self, request: BuildRequest, entry: Entry, must_stop: Callable[[], bool]) -> JobResult:
+    def _try(self, request: TrialRequest, must_stop: Callable[[], bool]) -> JobResult:
+        entry = request.entry
         if not self._history.awaits_trial(entry):
             return JobResult(_Kind.DONE, built=entry)
         if not entry.path.exists():
@@ -142,9 +143,10 @@ class JobRunner:
         self._note_need_of_card(entry.key, failure, request)
         return JobResult(_Kind.FAILED, failure)
 
-    def _rehearse(self, request: BuildRequest, rehearsal: Rehearsal, must_stop: Callable[[], bool]) -> JobResult:
-        entry, are_present = rehearsal.entries[0], all(each.path.exists() for each in rehearsal.entries)
-        if self._history.is_rehearsed(entry, request.rehearsal_name) or not are_present:
+    def _rehearse(self, request: RehearsalRequest, must_stop: Callable[[], bool]) -> JobResult:
+        entry, rehearsal = request.entry, request.rehearsal
+        are_present = all(each.path.exists() for each in rehearsal.entries)
+        if self._history.is_rehearsed(entry, request.name_in_history) or not are_present:
             return JobResult(_Kind.DONE)
         task: messages.RehearsalTask = {
             "tape": rehearsal.tape,
@@ -155,23 +157,22 @@ class JobRunner:
         if answer.kind == "cancelled":
             return JobResult(_Kind.INTERRUPTED)
         if answer.kind is None:
-            self._history.note_rehearsal(entry, request.rehearsal_name)
+            self._history.note_rehearsal(entry, request.name_in_history)
             return JobResult(_Kind.DONE)
         self._stop(False)
         failure = Failure(answer.kind, request.backend, request.job.region, "rehearsal", answer.cause, _NO_GRAPH_ADVICE)
         # A lack of memory may pass, and the next run asks again.
         if answer.kind != "memory":
-            self._history.note_failure(entry.key, request.rehearsal_name, failure, request.circumstances)
+            self._history.note_failure(entry.key, request.name_in_history, failure, request.circumstances)
         self._failures.warn(failure)
         return JobResult(_Kind.FAILED, failure)
 
-    def _note_need_of_card(self, key: Key, failure: Failure, request: BuildRequest) -> None:
+    def _note_need_of_card(self, key: Key, failure: Failure, request: JobRequest) -> None:
         log.info("Kiln: %s is built on the card, as it failed without it: %s", failure.region, failure.cause)
         self._history.note_failure(key, WITHOUT_CARD, failure, request.circumstances)
 
-    def _time(self, request: BuildRequest, must_stop: Callable[[], bool]) -> JobResult:
-        entry = request.to_time
-        assert entry is not None
+    def _time(self, request: TimingRequest, must_stop: Callable[[], bool]) -> JobResult:
+        entry = request.entry
         if self._history.speedup(entry) is not None:
             return JobResult(_Kind.DONE)
         task: messages.TimingTask = {
@@ -187,13 +188,13 @@ class JobRunner:
         failure = Failure(answer.kind, request.backend, request.job.region, answer.stage, answer.cause)
         # A lack of VRAM may pass, whatever the worker's limits are.
         if not (answer.kind == "memory" and request.is_for_gpu):
-            self._history.note_failure(entry.key, "timing", failure, request.circumstances)
+            self._history.note_failure(entry.key, request.name_in_history, failure, request.circumstances)
         self._failures.warn(failure)
         return JobResult(_Kind.FAILED, failure)
 
     def _in_worker(
         self,
-        request: BuildRequest,
+        request: JobRequest,
         task: messages.BuildTask | messages.TrialTask | messages.TimingTask | messages.RehearsalTask,
         deadline_s: float,
         must_stop: Callable[[], bool],
@@ -222,14 +223,14 @@ class JobRunner:
             request.spent_s += max(0.0, job.elapsed_s - answer.starved_s)
         return answer
 
-    def _memory_cap(self, request: BuildRequest, worker: WorkerProcess) -> int:
+    def _memory_cap(self, request: JobRequest, worker: WorkerProcess) -> int:
         if not request.circumstances.memory_is_automatic:
             return request.circumstances.memory_bytes
         # A job that could not wait for more gets the rest too, as far as it needs it.
         fitting = min(request.least_ram_bytes, available_memory() + worker.idle_bytes)
         return max(automatic_memory_cap() + worker.idle_bytes, fitting)
 
-    def _worker_for(self, request: BuildRequest, setup: messages.Setup) -> WorkerProcess:
+    def _worker_for(self, request: JobRequest, setup: messages.Setup) -> WorkerProcess:
         is_without_card, is_waited = "card" in setup, request.is_waited
         # A sampler that waits needs both kinds in turn, and one that runs needs the card for itself.
         if is_without_card and not is_waited:
@@ -240,7 +241,7 @@ class JobRunner:
             self._stop(not is_without_card)
         worker = self._workers.get(is_without_card)
         # A process cannot raise its priority again, and a build in the background must give way to a sampler.
-        is_misplaced = worker is not None and worker.low_priority == is_waited and (is_waited or not request.to_run)
+        is_misplaced = worker is not None and worker.low_priority == is_waited and (is_waited or request.compiles)
         if worker is None or not worker.alive or worker.setup != setup or is_misplaced:
             self._stop(is_without_card)
             backend_cache = self._cache.own.root / "backends"
@@ -252,7 +253,7 @@ class JobRunner:
         if (worker := self._workers.pop(is_without_card, None)) is not None:
             worker.close()
 
-    def _show_progress(self, request: BuildRequest, deadline_s: float, stage: str, usage: Usage) -> None:
+    def _show_progress(self, request: JobRequest, deadline_s: float, stage: str, usage: Usage) -> None:
         job = request.job
         job.stage, job.elapsed_s, job.memory_bytes = stage, round(usage.elapsed_s, 1), usage.memory_bytes
         if time.monotonic() - self._shown_at >= _PROGRESS_EVERY_S:
@@ -302,7 +303,7 @@ class JobRunner:
         return JobResult(_Kind.FAILED, failure)
 
 
-def _task_for(request: BuildRequest, entry: Entry) -> messages.ArtifactTask:
+def _task_for(request: JobRequest, entry: Entry) -> messages.ArtifactTask:
     return {
         "request": request.call,
         "backend": request.backend,

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Protocol
 
 from .queue import POLL_S, BuildQueue
-from .request import BuildRequest, JobResult
+from .request import JobRequest, JobResult
 
 _WARM_WHILE_WAITING_S = 10.0
 
@@ -17,8 +17,8 @@ log = logging.getLogger("kiln")
 
 
 class Runner(Protocol):
-    def run(self, request: BuildRequest, must_stop: Callable[[], bool]) -> JobResult: ...
-    def book_error(self, request: BuildRequest, error: Exception) -> JobResult: ...
+    def run(self, request: JobRequest, must_stop: Callable[[], bool]) -> JobResult: ...
+    def book_error(self, request: JobRequest, error: Exception) -> JobResult: ...
     def stop_worker(self) -> None: ...
     def leave_device(self) -> None: ...
 
@@ -95,7 +95,7 @@ class BuildThread:
             self._worker.release()
         return request is not None
 
-    def _run(self, request: BuildRequest) -> None:
+    def _run(self, request: JobRequest) -> None:
         try:
             try:
                 result = self._runner.run(request, partial(self._queue.must_stop, request))

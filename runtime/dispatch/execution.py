@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from ... import backends
-from ...backends.attention import CALL_OPTIONS
-from ...backends.opaque_call import CALL_BLOCK
-from ...backends.opaque_linear import CALL_LAYERS
+from ...backends.ops.attention import CALL_OPTIONS
+from ...backends.ops.opaque_call import CALL_BLOCK
+from ...backends.ops.opaque_linear import CALL_LAYERS
 from ...contract.clock import synchronised_clock
 from ...contract.comparison import Comparison, all_finite, compare
 from ...contract.values import decode, encode

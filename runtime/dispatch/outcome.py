@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..builds.progress import standing
-from ..builds.request import BuildRequest, State
+from ..builds.progress import latest, standing
+from ..builds.request import JobRequest, State
 from ..planning.plan import Compiled, Descend
 from .tally import Tally
 
@@ -27,7 +27,7 @@ class Row:
     eager_calls: int
     reason_then: str
     had_failed: bool
-    awaited: BuildRequest | None
+    awaited: JobRequest | None
     hint: str
     error: float | None
     rebuilt: str
@@ -45,7 +45,7 @@ class Row:
 
     @property
     def is_failure(self) -> bool:
-        return self.had_failed or (self.awaited is not None and self.awaited.latest.state is State.FAILED)
+        return self.had_failed or (self.awaited is not None and latest(self.awaited).state is State.FAILED)
 
     @classmethod
     def of(cls, tallies: Sequence[Tally], *, falls_back: bool) -> "Row":

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ...contract.tape import Tape
-from ..builds.request import BuildRequest, Rehearsal
+from ..builds.kinds import Rehearsal, RehearsalRequest
 from ..dispatch.region import Dispatch
 from ..planning.plan import Compiled
 
@@ -16,13 +16,13 @@ def lack_of_rehearsal(dispatch: Dispatch, plans: Sequence[Compiled], tape: Tape,
     if not all(plan.only_launches for plan in plans):
         return "its artifacts do more than launch kernels"
     candidate, rehearsal = plans[0].candidate, Rehearsal(tape, [plan.artifact.entry for plan in plans], need_bytes)
-    if isinstance(found := candidate.rehearsal(rehearsal), BuildRequest):
+    if isinstance(found := candidate.rehearsal(rehearsal), RehearsalRequest):
         found.address = dispatch.planner.address
         request = dispatch.queue.submit(found)
         if dispatch.node.waits:
             dispatch.step.is_steady = False
             dispatch.queue.wait(request)
             found = candidate.rehearsal(rehearsal)
-    if isinstance(found, BuildRequest):
+    if isinstance(found, RehearsalRequest):
         return "the worker had not tried such a recording yet"
     return f"the worker's recording failed: {found.cause}" if found else ""

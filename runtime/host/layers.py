@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 import comfy.ops
 import torch
 
-from ...backends.packed_linear import FP8_FORMATS
+from ...backends.ops.packed_linear import FP8_FORMATS
 from ...contract.values import PLAIN_TENSORS
 from .paging import is_patched_in_buffer
 

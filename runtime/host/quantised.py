@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ...backends.int8 import GROUPS
-from ...backends.packed_linear import FP8_FORMATS
+from ...backends.ops.int8 import GROUPS
+from ...backends.ops.packed_linear import FP8_FORMATS
 from ...contract import Uncompilable, packing
 from ...contract.code import is_stock
 from ...contract.packing import Packing

@@ -7,7 +7,7 @@ from functools import partial
 from ..artifacts.artifact import Artifact
 from ..artifacts.guards import Options, patch_names
 from ..builds.queue import BuildQueue
-from ..builds.request import BuildRequest, Priority, State
+from ..builds.request import JobRequest, Priority, State
 from ..failure import Failure
 from ..options import AUTO, NodeOptions
 from .backend_config import BackendConfig
@@ -51,8 +51,8 @@ class CallPlanner:
         """
         self._node, self._queue, self._configs = node, queue, configs
         self._candidates, self._site, self._misses = candidates, site, misses
-        self._builds: dict[Candidate, BuildRequest] = {}
-        self._trials: dict[Artifact, BuildRequest] = {}
+        self._builds: dict[Candidate, JobRequest] = {}
+        self._trials: dict[Artifact, JobRequest] = {}
         self._timings: set[Artifact] = set()
 
     def plan(self) -> Plan:
@@ -173,7 +173,7 @@ class CallPlanner:
         is_spare: bool,
         is_rival: bool = False,
         fallback: Candidate | None = None,
-    ) -> BuildRequest:
+    ) -> JobRequest:
         site = self._site
         request = candidate.build_request(site.options, site.input_names, found.changed)
         request.wants_timing = (site.is_thorough or is_rival) and not candidate.config.target
@@ -187,7 +187,7 @@ class CallPlanner:
         self._builds[candidate] = self._submit(request, priority)
         return self._builds[candidate]
 
-    def _submit(self, request: BuildRequest, priority: Priority) -> BuildRequest:
+    def _submit(self, request: JobRequest, priority: Priority) -> JobRequest:
         request.address, request.priority = self._site.address, priority
         return self._queue.submit(request)
 

@@ -18,7 +18,7 @@ from ..artifacts.history import History
 from ..artifacts.library import Library
 from ..builds.circuit_breaker import CircuitBreaker
 from ..builds.failure_log import FailureLog
-from ..builds.request import WITHOUT_CARD, Attempt, BuildRequest, Rehearsal
+from ..builds.kinds import WITHOUT_CARD, Attempt, BuildRequest, Rehearsal, RehearsalRequest, TimingRequest, TrialRequest
 from ..failure import Failure
 from . import keys
 from .backend_config import BackendConfig, card_device
@@ -230,18 +230,20 @@ class Candidate:
             self._known_keys.append(self._key)
         return request
 
-    def trial_request(self, artifact: Artifact) -> BuildRequest:
-        return self._request("", []).trial_of(artifact.entry)
+    def trial_request(self, artifact: Artifact) -> TrialRequest:
+        return TrialRequest.following(self._request("", []), artifact.entry)
 
-    def timing_request(self, artifact: Artifact) -> BuildRequest:
-        return self._request("", []).timing_of(artifact.entry)
+    def timing_request(self, artifact: Artifact) -> TimingRequest:
+        return TimingRequest.following(self._request("", []), artifact.entry)
 
-    def rehearsal(self, rehearsal: Rehearsal) -> BuildRequest | Failure | None:
+    def rehearsal(self, rehearsal: Rehearsal) -> RehearsalRequest | Failure | None:
         """None if the worker has survived such a recording. Otherwise how it failed, or the request that will tell."""
-        request, entry = self._request("", []).rehearsal_of(rehearsal), rehearsal.entries[0]
-        if self._records.history.is_rehearsed(entry, request.rehearsal_name):
+        config, entry, name = self.config, rehearsal.entries[0], f"rehearsal of {rehearsal.kind}"
+        setup = host.worker_setup(config.device)
+        request = RehearsalRequest(name, self._call, config.name, setup, config.circumstances, entry, rehearsal)
+        if self._records.history.is_rehearsed(entry, request.name_in_history):
             return None
-        return self._remembered(entry.key, request.rehearsal_name) or request
+        return self._remembered(entry.key, request.name_in_history) or request
 
     def _request(self, name: str, attempts: list[Attempt]) -> BuildRequest:
         config = self.config

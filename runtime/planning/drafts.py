@@ -6,7 +6,8 @@ from dataclasses import replace
 from ... import backends
 from ...contract.messages import Request
 from ..artifacts.guards import Options
-from ..builds.request import BuildRequest, State
+from ..builds.kinds import BuildRequest
+from ..builds.request import State
 from ..settings import Settings
 from .backend_config import BackendConfig
 from .call_planner import CallPlanner

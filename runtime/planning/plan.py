@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ..artifacts.artifact import Artifact
 from ..artifacts.guards import Options
 from ..builds.progress import standing
-from ..builds.request import BuildRequest, State
+from ..builds.request import JobRequest, State
 from ..failure import Failure
 from .candidate import Candidate
 
@@ -15,7 +15,7 @@ from .candidate import Candidate
 class _Settled:
     applies: Callable[[Options], bool] = field(default=lambda _: True, kw_only=True, compare=False)
     """Whether it still holds for a later call of the run, which has these `transformer_options`."""
-    awaited: BuildRequest | None = field(default=None, kw_only=True, compare=False)
+    awaited: JobRequest | None = field(default=None, kw_only=True, compare=False)
     """The build for want of which the call runs in eager."""
     rivals: Mapping[str, Callable[[], bool]] = field(default_factory=dict, kw_only=True, compare=False)
     """What `auto` could try besides. Each tells whether it is the fastest here, and asks for what it takes to know."""
@@ -43,7 +43,7 @@ class Eager(_Settled):
         return cls(failure.explain(), failure)
 
     @classmethod
-    def until(cls, request: BuildRequest) -> "Eager":
+    def until(cls, request: JobRequest) -> "Eager":
         if request.is_waited and request.state is State.DONE:
             return cls("what was built for it does not fit this call")
         return cls(standing(request), awaited=request)
@@ -61,7 +61,7 @@ class Descend(_Settled):
 class Wait:
     """Pause until this request has ended, and then ask again."""
 
-    request: BuildRequest
+    request: JobRequest
 
 
 Settled = Compiled | Eager | Descend

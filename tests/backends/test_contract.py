@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from comfyui_kiln import backends
-from comfyui_kiln.backends.attention import as_sdpa, attention
+from comfyui_kiln.backends.ops.attention import as_sdpa, attention
 
 WIDTH, HEADS = 64, 2
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}

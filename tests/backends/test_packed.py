@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from comfyui_kiln.backends import gguf_blocks
-from comfyui_kiln.backends.int8 import GROUPS, int8_linear
-from comfyui_kiln.backends.packed_linear import FP8_FORMATS, packed_linear
+from comfyui_kiln.backends.ops import gguf_blocks
+from comfyui_kiln.backends.ops.int8 import GROUPS, int8_linear
+from comfyui_kiln.backends.ops.packed_linear import FP8_FORMATS, packed_linear
 from inductor.programs import error, packed_weight, weight
 
 

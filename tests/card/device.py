@@ -21,8 +21,8 @@ from card.attention import AttentionKernels, pytorch_attention
 from card.counts import Counts, Launch, Memory, OnHost, OpCounter
 from card.interpreter import Kernel
 from comfyui_kiln.backends.described_card import answering_for
-from comfyui_kiln.backends.fastest_attention import CHOOSER
-from comfyui_kiln.backends.int8 import with_int8_copies
+from comfyui_kiln.backends.ops.fastest_attention import CHOOSER
+from comfyui_kiln.backends.ops.int8 import with_int8_copies
 from comfyui_kiln.contract.card import typical_card
 from comfyui_kiln.worker.precision import lower_precision
 from comfyui_kiln.worker.stand_ins import StandIns

@@ -37,7 +37,7 @@ def measure(case):
     """The counts of eager, of the artifact, and of the artifact without the case's rewrite."""
     from card import blocks
     from card.device import Card
-    from comfyui_kiln.backends.inductor.gpu import int8_choice
+    from comfyui_kiln.backends.ops import int8_choice
 
     kind, sizes, rewrite = CASES[case]
     block = replace(getattr(blocks, kind)(**sizes), precision="int8" if "int8" in case else "model")

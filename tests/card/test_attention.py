@@ -10,8 +10,8 @@ from torch.nn import functional
 from card import blocks
 from card.attention import NAMES, pytorch_attention
 from card.device import CUDA, Card
-from comfyui_kiln.backends.attention import run_chosen_kernel
-from comfyui_kiln.backends.fastest_attention import KERNELS, Chooser
+from comfyui_kiln.backends.ops.attention import run_chosen_kernel
+from comfyui_kiln.backends.ops.fastest_attention import KERNELS, Chooser
 from comfyui_kiln.runtime.artifacts.cache import Cache
 from comfyui_kiln.runtime.artifacts.history import History
 from comfyui_kiln.runtime.settings import load_settings

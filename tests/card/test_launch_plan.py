@@ -12,9 +12,9 @@ from card import blocks
 from card.attention import pytorch_attention
 from card.blocks import Block
 from card.device import Card
-from comfyui_kiln.backends.attention import run_chosen_kernel
-from comfyui_kiln.backends.fastest_attention import CHOOSER
 from comfyui_kiln.backends.inductor.plan import planned
+from comfyui_kiln.backends.ops.attention import run_chosen_kernel
+from comfyui_kiln.backends.ops.fastest_attention import CHOOSER
 from inductor.programs import error, weight
 
 pytestmark = pytest.mark.torch_internals

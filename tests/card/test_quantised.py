@@ -6,9 +6,9 @@ from torch.nn import functional
 
 from card import blocks
 from card.device import ARCHITECTURES, Card
-from comfyui_kiln.backends.inductor.gpu import int8_choice
-from comfyui_kiln.backends.int8 import GROUPS, int8_linear, quantise_rows
-from comfyui_kiln.backends.packed_linear import packed_linear
+from comfyui_kiln.backends.ops import int8_choice
+from comfyui_kiln.backends.ops.int8 import GROUPS, int8_linear, quantise_rows
+from comfyui_kiln.backends.ops.packed_linear import packed_linear
 from comfyui_kiln.worker.packed_layer import _in_fp8
 from inductor.programs import PACKINGS, error, packed_weight, weight
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from comfyui_kiln.backends import commands
 from comfyui_kiln.runtime import advice
 from comfyui_kiln.runtime.failure import Failure
+from comfyui_kiln.system import commands
 
 SHELLS = ["cmd", "powershell", "pwsh"] if sys.platform == "win32" else ["sh"]
 ECHO = "import json, sys; print(json.dumps(sys.argv[1:]))"

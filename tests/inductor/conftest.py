@@ -5,12 +5,12 @@ import pytest
 import torch
 from torch._inductor import config
 
-from comfyui_kiln.backends.cpu_features import cpu_features
 from comfyui_kiln.backends.inductor.cpp import Compiler
 from comfyui_kiln.backends.inductor.cpu.calls import Kernels
 from comfyui_kiln.backends.inductor.cpu.library import compile_kernels
 from comfyui_kiln.backends.inductor.processor import this_processor
 from comfyui_kiln.backends.inductor.settings import inductor_settings
+from comfyui_kiln.system.cpu_features import cpu_features
 
 INSTRUCTIONS = {
     "avx2": ("AVX2", False, False),

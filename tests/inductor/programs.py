@@ -6,9 +6,9 @@ import torch
 from torch.nn import functional
 
 from comfyui_kiln import backends
-from comfyui_kiln.backends.attention import as_sdpa, attention
-from comfyui_kiln.backends.gguf_blocks import BLOCKS
-from comfyui_kiln.backends.packed_linear import FP8_FORMATS
+from comfyui_kiln.backends.ops.attention import as_sdpa, attention
+from comfyui_kiln.backends.ops.gguf_blocks import BLOCKS
+from comfyui_kiln.backends.ops.packed_linear import FP8_FORMATS
 
 PACKINGS = (*FP8_FORMATS.values(), *BLOCKS)
 CPU = torch.device("cpu")

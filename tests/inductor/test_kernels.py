@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch.nn import functional
 
-from comfyui_kiln.backends.attention import as_sdpa
 from comfyui_kiln.backends.inductor.cpu import calls
 from comfyui_kiln.backends.inductor.cpu.calls import COMPUTE_TYPES, STORAGE_TYPES
 from comfyui_kiln.backends.inductor.pool import Pool
-from comfyui_kiln.backends.int8 import GROUPS, as_aten, quantise_rows
-from comfyui_kiln.backends.packed_linear import packed_linear
+from comfyui_kiln.backends.ops.attention import as_sdpa
+from comfyui_kiln.backends.ops.int8 import GROUPS, as_aten, quantise_rows
+from comfyui_kiln.backends.ops.packed_linear import packed_linear
 from inductor.programs import PACKINGS, error, packed_weight, weight
 
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 6e-3, torch.float16: 8e-4}

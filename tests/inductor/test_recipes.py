@@ -12,14 +12,14 @@ from torch._inductor.exc import CppCompileError
 from torch.nn import functional
 
 from comfyui_kiln.backends import Build, UnsupportedError, builder
-from comfyui_kiln.backends.attention import as_sdpa, attention
 from comfyui_kiln.backends.inductor.cpp import Compiler
 from comfyui_kiln.backends.inductor.cpu import calls
 from comfyui_kiln.backends.inductor.flags import REWRITES
 from comfyui_kiln.backends.inductor.library import step_runner
 from comfyui_kiln.backends.inductor.pool import POOL
 from comfyui_kiln.backends.inductor.processor import this_processor
-from comfyui_kiln.backends.int8 import with_int8_copies
+from comfyui_kiln.backends.ops.attention import as_sdpa, attention
+from comfyui_kiln.backends.ops.int8 import with_int8_copies
 from comfyui_kiln.worker.precision import lower_precision
 from inductor.programs import BACKEND, BLOCK_DYNAMIC, CPU, block, block_inputs, build, error, export, weight
 from support.pack import PACK_ROOT

@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.nn import functional
 
-from comfyui_kiln.backends.attention import attention
 from comfyui_kiln.backends.inductor.cpu import ops
 from comfyui_kiln.backends.inductor.cpu.rewrites import rewrite
 from comfyui_kiln.backends.inductor.flags import REWRITES
 from comfyui_kiln.backends.inductor.processor import Processor
+from comfyui_kiln.backends.ops.attention import attention
 from comfyui_kiln.worker.precision import lower_precision
 from inductor.programs import block, block_inputs, error, export, weight
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from comfyui_kiln.backends.attention import attention
+from comfyui_kiln.backends.ops.attention import attention
 from comfyui_kiln.worker.stand_ins import StandIns
 from support.blocks import with_weights_as_inputs
 

@@ -7,8 +7,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from comfyui_kiln import backends
-from comfyui_kiln.backends.attention import as_sdpa, attention
 from comfyui_kiln.backends.iree.dlpack import Describer
+from comfyui_kiln.backends.ops.attention import as_sdpa, attention
 
 
 def block(x, weight):

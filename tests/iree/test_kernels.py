@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from comfyui_kiln.backends.attention import as_sdpa, attention
+from comfyui_kiln.backends.ops.attention import as_sdpa, attention
 
 
 def assert_matches(program, function, inputs):

@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from comfyui_kiln.backends.attention import as_sdpa, attention
+from comfyui_kiln.backends.ops.attention import as_sdpa, attention
 
 REPOSITORY, WEIGHTS_FILE = "google/ddpm-cifar10-32", "diffusion_pytorch_model.safetensors"
 LEVELS, TIMESTEPS = 4, 1000

@@ -5,8 +5,8 @@ import torch
 from torch.nn import functional
 
 from comfyui_kiln import backends
-from comfyui_kiln.backends.attention import attention
-from comfyui_kiln.backends.int8 import int8_linear, quantise_weight, with_int8_copies
+from comfyui_kiln.backends.ops.attention import attention
+from comfyui_kiln.backends.ops.int8 import int8_linear, quantise_weight, with_int8_copies
 from comfyui_kiln.contract.sizes import sizes_fit
 from comfyui_kiln.worker.precision import lower_precision
 from comfyui_kiln.worker.size_guards import size_guards

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from torch.nn import functional
 
-from comfyui_kiln.backends.int8 import with_int8_copies
+from comfyui_kiln.backends.ops.int8 import with_int8_copies
 from comfyui_kiln.worker.precision import lower_precision
 from inductor.programs import BACKEND, CPU, build, export
 from precision import ddpm

@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
-from comfyui_kiln.backends.int8 import int8_linear, quantise_rows, with_int8_copies
+from comfyui_kiln.backends.ops.int8 import int8_linear, quantise_rows, with_int8_copies
 from comfyui_kiln.worker.precision import lower_precision
 from inductor.programs import error, export
 from locations import PACK_ROOT, comfyui_path

@@ -2,7 +2,7 @@
 
 from comfyui_kiln.backends import Recipe
 from comfyui_kiln.runtime.artifacts.history import Circumstances
-from comfyui_kiln.runtime.builds.request import Attempt, BuildRequest
+from comfyui_kiln.runtime.builds.kinds import Attempt, BuildRequest
 from comfyui_kiln.store import Entry, Key
 
 LIMITS = Circumstances(timeout_s=60, stall_s=10, memory_bytes=1000, memory_is_automatic=False, toolchain="g++ 12")

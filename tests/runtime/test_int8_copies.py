@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from comfyui_kiln.backends.int8 import quantise_weight
+from comfyui_kiln.backends.ops.int8 import quantise_weight
 
 
 @pytest.fixture

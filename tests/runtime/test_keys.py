@@ -93,7 +93,7 @@ def test_size_conditions():
         ("backends/inductor/build.py", "LIMIT = 1", {"inductor"}),
         ("backends/inductor/build.py", 'TEXT = "# no comment"', {"inductor"}),
         ("backends/inductor/cpu/kernels/tile.h", "int limit;", {"inductor"}),
-        ("backends/int8.py", "LIMIT = 1", {"inductor", "iree"}),
+        ("backends/ops/int8.py", "LIMIT = 1", {"inductor", "iree"}),
         ("worker/precision.py", "LIMIT = 1", {"inductor", "iree"}),
         ("contract/values.py", "LIMIT = 1", {"inductor", "iree"}),
         ("backends/inductor/build.py", '\n# Why.\n"""More of\nthe same."""', set()),

@@ -19,9 +19,9 @@ from comfyui_kiln.runtime.builds import runner
 from comfyui_kiln.runtime.builds.circuit_breaker import CircuitBreaker
 from comfyui_kiln.runtime.builds.failure_log import FailureLog
 from comfyui_kiln.runtime.builds.jobs import JobList
+from comfyui_kiln.runtime.builds.kinds import Rehearsal, RehearsalRequest
 from comfyui_kiln.runtime.builds.progress import standing
 from comfyui_kiln.runtime.builds.queue import BuildQueue
-from comfyui_kiln.runtime.builds.request import BuildRequest, Rehearsal
 from comfyui_kiln.runtime.builds.retry import Retry
 from comfyui_kiln.runtime.builds.worker_process import Answer
 from comfyui_kiln.runtime.options import NodeOptions, Options
@@ -283,7 +283,7 @@ def rehearse(bench, ops=("sin.default",), size=4):
     plan = bench.plan(**WAIT)
     tape = {"givens": [(0, [size], [1], "float32")], "entries": [(op, [], {}, 1) for op in ops], "outputs": [1]}
     rehearsal = Rehearsal(tape, [plan.artifact.entry], 0)
-    if is_new := isinstance(request := plan.candidate.rehearsal(rehearsal), BuildRequest):
+    if is_new := isinstance(request := plan.candidate.rehearsal(rehearsal), RehearsalRequest):
         bench.queue.submit(request)
         bench.work()
     return plan.candidate.rehearsal(rehearsal), is_new

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from comfyui_kiln.runtime.builds.jobs import JobList
+from comfyui_kiln.runtime.builds.kinds import TimingRequest, TrialRequest
 from comfyui_kiln.runtime.builds.queue import RAM_PATIENCE_S, BuildQueue
 from comfyui_kiln.runtime.builds.request import JobResult, Priority, State
 from comfyui_kiln.runtime.builds.thread import BuildThread
@@ -29,8 +30,8 @@ class Bench:
         self.queue = BuildQueue(self.jobs, self.server, TURN_AFTER_S, self.clock, lambda: self.ram_cap)
 
     def succeed(self, request):
-        built = request.to_try
-        if request.attempts:
+        built = request.entry if isinstance(request, TrialRequest) else None
+        if request.compiles:
             built = entry(request.name, **({"trial": TRIAL} if request.attempts[0].is_without_card else {}))
         self.queue.finish(request, JobResult(Kind.DONE, built=built))
 
@@ -81,13 +82,13 @@ def test_an_artifact_is_timed_once_though_the_build_and_a_later_run_both_ask(ben
     queue, bench.server.idle = bench.queue, False
     request = queue.submit(build(wants_timing=True))
     bench.succeed(queue.start_next())
-    queue.submit(request.timing_of(entry(request.name)))
+    queue.submit(TimingRequest.following(request, entry(request.name)))
     assert bench.states() == [("fast", "done"), ("timing", "queued")]
 
 
 def test_a_spare_timing_never_holds_up_a_prompt(bench):
     queue, bench.server.idle = bench.queue, False
-    timing = queue.submit(build(priority=Priority.SPARE).timing_of(entry("A")))
+    timing = queue.submit(TimingRequest.following(build(priority=Priority.SPARE), entry("A")))
     bench.clock.now += 100 * TURN_AFTER_S
     assert (queue.take_turn(), queue.start_next()) == ([], None)
     bench.server.idle = True
@@ -96,7 +97,7 @@ def test_a_spare_timing_never_holds_up_a_prompt(bench):
 
 def test_a_timing_turn_waits_for_the_running_build_and_goes_before_the_next(bench):
     queue, bench.server.idle = bench.queue, False
-    timing = queue.submit(build().timing_of(entry("A")))
+    timing = queue.submit(TimingRequest.following(build(), entry("A")))
     running, later = queue.submit(build("B")), queue.submit(build("C"))
     assert queue.start_next() is running
     bench.clock.now += TURN_AFTER_S
@@ -114,7 +115,7 @@ def test_a_timing_turn_waits_for_the_running_build_and_goes_before_the_next(benc
 def test_no_build_is_thrown_away_for_a_timing_that_a_sampler_waits_for(bench):
     running = bench.queue.submit(build("B"))
     bench.queue.start_next()
-    bench.queue.promote(bench.queue.submit(build().timing_of(entry("A"))))
+    bench.queue.promote(bench.queue.submit(TimingRequest.following(build(), entry("A"))))
     assert not bench.queue.must_stop(running)
 
 
@@ -189,7 +190,7 @@ def test_trials_gather_so_that_one_worker_on_the_card_serves_them(bench):
         bench.queue.submit(gpu_build(name))
     order = []
     while request := bench.queue.start_next():
-        order.append(request.call["region"] + "?" * bool(request.to_try))
+        order.append(request.call["region"] + "?" * (not request.compiles))
         bench.succeed(request)
         bench.clock.now += TURN_AFTER_S * 0.6
     assert order == ["A", "B", "A?", "B?", "C", "C?"]
@@ -340,7 +341,7 @@ class Scheduling(RuleBasedStateMachine):
         if request and request.uses_device_memory and not request.is_waited:
             assert self.bench.server.idle and self.bench.server.free_bytes
 
-    @precondition(lambda self: self.queue.running is not None and self.queue.running.attempts)
+    @precondition(lambda self: self.queue.running is not None and self.queue.running.compiles)
     @rule()
     def fall_back_to_the_card(self):
         request = self.queue.running
@@ -353,7 +354,7 @@ class Scheduling(RuleBasedStateMachine):
         request = self.queue.running
         if kind is Kind.DONE:
             return self.bench.succeed(request)
-        if kind is Kind.FAILED:
+        if kind is Kind.FAILED and request.compiles:
             request.attempts = request.attempts[1:]
         return self.queue.finish(request, JobResult(kind, FAILURE if kind in (Kind.FAILED, Kind.DROPPED) else None))
 

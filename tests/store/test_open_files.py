@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
-from comfyui_kiln import patient_files
 from comfyui_kiln.contract import messages
 from comfyui_kiln.store import Scratch, write_archive
+from comfyui_kiln.system import patient_files
 from store.samples import files_of, hits, key_of, leftovers, publish, write_files
 from support.systems import windows_only
 

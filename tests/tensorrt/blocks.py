@@ -2,7 +2,7 @@
 
 import torch
 
-from comfyui_kiln.backends.attention import attention
+from comfyui_kiln.backends.ops.attention import attention
 from support.blocks import with_weights_as_inputs
 from support.comfy import import_comfyui
 

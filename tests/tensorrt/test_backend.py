@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from comfyui_kiln.backends import UnsupportedError
-from comfyui_kiln.backends.commands import pip_install
 from comfyui_kiln.backends.tensorrt import packages
 from comfyui_kiln.backends.tensorrt.backend import BACKEND, RECIPES
 from comfyui_kiln.backends.tensorrt.keywords import parse_flags
 from comfyui_kiln.backends.tensorrt.timing_cache import private_timings
 from comfyui_kiln.runtime.options import NodeOptions
 from comfyui_kiln.runtime.settings import Settings
+from comfyui_kiln.system.commands import pip_install
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 INSTALLED = {"torch": "2.14.1+cu130", "torch-tensorrt": "2.14.0", "tensorrt-cu13-bindings": "11.1.0.106"}

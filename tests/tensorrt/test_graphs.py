@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from comfyui_kiln.backends import UnsupportedError
-from comfyui_kiln.backends.attention import attention
+from comfyui_kiln.backends.ops.attention import attention
 from comfyui_kiln.backends.tensorrt.lowering import lower
 from comfyui_kiln.backends.tensorrt.ranges import ShapeRange, choose_ranges
 from comfyui_kiln.contract.sizes import sizes_fit

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from comfyui_kiln.backends.described_card import answering_for
-from comfyui_kiln.backends.opaque_linear import CALL_LAYERS
+from comfyui_kiln.backends.ops.opaque_linear import CALL_LAYERS
 from comfyui_kiln.contract import Uncompilable
 from comfyui_kiln.runtime.artifacts.cache import GB
 from comfyui_kiln.worker.size_guards import size_guards

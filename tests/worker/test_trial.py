@@ -9,7 +9,7 @@ from torch import nn
 from comfyui_kiln.contract import messages
 from comfyui_kiln.contract.code import fingerprint
 from comfyui_kiln.contract.sizes import sizes_fit
-from comfyui_kiln.runtime.builds.request import WORKER_RAM_BYTES
+from comfyui_kiln.runtime.builds.kinds import WORKER_RAM_BYTES
 from comfyui_kiln.runtime.builds.worker_process import WorkerProcess, setup_for
 from comfyui_kiln.watchdog import Limits
 from comfyui_kiln.worker import job, trial

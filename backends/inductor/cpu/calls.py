@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from ...attention import broadcastable_mask
-from ...gguf_blocks import BLOCKS
-from ...packed_linear import FP8_FORMATS
+from ...ops.attention import broadcastable_mask
+from ...ops.gguf_blocks import BLOCKS
+from ...ops.packed_linear import FP8_FORMATS
 from ..library import pack_words, step_runner
 from ..pool import POOL
 

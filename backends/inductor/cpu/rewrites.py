@@ -8,9 +8,9 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from ...attention import attention, broadcastable_mask
-from ...int8 import int8_linear
-from ...packed_linear import packed_linear
+from ...ops.attention import attention, broadcastable_mask
+from ...ops.int8 import int8_linear
+from ...ops.packed_linear import packed_linear
 from ..processor import Processor
 from . import ops
 from .calls import COMPUTE_TYPES, LONGEST_STRIDE, STORAGE_TYPES

@@ -9,7 +9,7 @@ import torch
 from torch._inductor.inductor_prims import force_stride_order
 from torch.nn import functional
 
-from ...fastest_attention import attention_fastest
+from ...ops.fastest_attention import attention_fastest
 
 
 def _stored(tensor: torch.Tensor) -> torch.Tensor:

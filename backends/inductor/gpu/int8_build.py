@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from ...int8 import int8_linear, quantise_rows
+from ...ops.int8 import int8_linear, quantise_rows
 
 _POINTERS = {
     torch.int8: "*i8",

@@ -8,7 +8,7 @@ from torch._prims_common import suggest_memory_format
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ...attention import attention
+from ...ops.attention import attention
 from . import forms
 
 aten = torch.ops.aten

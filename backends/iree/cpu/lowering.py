@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...attention import as_sdpa, attention
+from ...ops.attention import as_sdpa, attention
 from ..decompositions import Table, as_bias
 from . import attention as attention_kernel
 from . import products

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ...cpu_features import cpu_features
+from ....system.cpu_features import cpu_features
 from .writer import Buffer, Expression, Index, Writer, vector
 
 ROWS = 6

@@ -1,4 +1,4 @@
-// Reads GGUF's block formats, as backends/gguf_blocks.py does: with each product rounded to float16.
+// Reads GGUF's block formats, as backends/ops/gguf_blocks.py does: with each product rounded to float16.
 #pragma once
 #include "rows.h"
 

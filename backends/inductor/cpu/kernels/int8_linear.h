@@ -1,4 +1,4 @@
-// A linear layer in 8 bits, as in backends/int8.py. The input is rotated and quantised first.
+// A linear layer in 8 bits, as in backends/ops/int8.py. The input is rotated and quantised first.
 #pragma once
 #include <float.h>
 

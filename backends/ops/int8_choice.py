@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ....contract.comparison import ROUNDING_LAYERS, all_finite, compare
-from ...fastest_attention import CHOOSER, MARGIN, milliseconds
+from ...contract.comparison import ROUNDING_LAYERS, all_finite, compare
+from .fastest_attention import CHOOSER, MARGIN, milliseconds
 
 _OWN, _KITCHEN = "kiln", "comfy_kitchen"
 _ROUNDS = 3

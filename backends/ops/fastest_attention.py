@@ -12,8 +12,8 @@ import torch
 from torch.backends import cuda
 from torch.nn import functional
 
-from ..contract.code import is_stock
-from ..contract.comparison import all_finite, compare
+from ...contract.code import is_stock
+from ...contract.comparison import all_finite, compare
 from .attention import SCHEMA, result_like, run_chosen_kernel
 
 Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, float | None], torch.Tensor]

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..contract.values import decode, frozen
+from ...contract.values import decode, frozen
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 
 import torch
 
-from ..contract import Uncompilable
+from ...contract import Uncompilable
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..contract.values import Spec, decode
+from ...contract.values import Spec, decode
 
 ADAPTER = "adapter"
 """In place of a kitchen kernel's name. The tensors are a layer's input and its plain result."""

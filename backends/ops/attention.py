@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..contract.values import decode
+from ...contract.values import decode
 from .opaque_call import CALL_BLOCK
 
 SCHEMA = "(Tensor q, Tensor k, Tensor v, Tensor? mask, float? scale, bool upcast) -> Tensor"

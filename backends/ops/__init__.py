@@ -1,0 +1,1 @@
+"""Kiln's own torch ops, and the choice of kernels for them."""

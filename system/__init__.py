@@ -1,0 +1,1 @@
+"""Plumbing that shapes no artifact, and so is in no key."""
