@@ -75,7 +75,13 @@ def stand_aside(error: Exception) -> None:
 
 def fault() -> str:
     """Why Kiln stands aside in the running prompt. Empty if it does not."""
-    return _fault.reason if _fault is not None and _fault.prompt_id == _prompt_id() else ""
+    global _fault
+    if _fault is None or (prompt_id := _prompt_id()) is None:
+        return ""
+    if prompt_id != _fault.prompt_id:
+        # Asking ComfyUI within a step counts as other code, and would keep every later step from being replayed.
+        _fault = None
+    return _fault.reason if _fault else ""
 
 
 def _prompt_id() -> str | None:

@@ -117,7 +117,8 @@ class Run:
         # The check also waits for the device, which makes the time the step's own.
         is_finite = self._checked(step, result) if step.has_unchecked_calls or is_timed else True
         seconds = time.perf_counter() - started
-        self._settle_accounts(step, seconds, is_in_rotation=is_in_rotation)
+        has_waited_for_a_job = dispatch.node.waits and dispatch.queue.changes != epoch
+        self._settle_accounts(step, 0 if has_waited_for_a_job else seconds, is_in_rotation=is_in_rotation)
         if (not is_finite and step.has_unchecked_calls) or (step.is_spoilt and step.is_repeatable):
             del result
             return self._redo(step, function, workload)
@@ -164,9 +165,8 @@ class Run:
         self._journal.comparisons += step.comparisons
         if is_in_rotation and step.compiled:
             self._rotation.pay(step.compared_s)
-        # Other steps may have waited for a build.
-        if step.compiled and (step.is_steady or not self.dispatch.node.waits):
-            self._rotation.earn(seconds - step.compared_s)
+        if step.compiled:
+            self._rotation.earn(max(0, seconds - step.compared_s))
 
     def stand_aside(self, function: Callable[[], Result], reason: str, workload: Hashable = None) -> Result:
         """Runs a step that Kiln stays out of, and counts it."""

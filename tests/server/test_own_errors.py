@@ -42,8 +42,8 @@ def with_fault(graph, target="", number=0):
 
 
 def fail_each(server, graph, expected, calls, numbers, recover=lambda: None):
-    """Gives how many faults were made, and fails with all that did harm."""
-    harmful, made = [], 0
+    """Gives the targets that no fault reached, and fails with all faults that did harm."""
+    harmful, missed = [], []
     for target, count in calls.items():
         for number in () if is_way_in(target) else dict.fromkeys(numbers(count)):
             result = server.render(with_fault(graph, target, number))
@@ -54,9 +54,8 @@ def fail_each(server, graph, expected, calls, numbers, recover=lambda: None):
                 server.render(with_fault(graph))
                 result = server.render(with_fault(graph, target, number))
                 seen = server.get("/test/faults")
-            made += seen["has_raised"]
             if not seen["has_raised"]:
-                print("not reached:", target, number)
+                missed.append(target)
             if result.error or relative_error(result.latent, expected) > TOLERANCE:
                 harmful.append((target, number, result.error or "a wrong picture"))
             elif len(seen["warnings"]) != seen["has_raised"]:
@@ -64,7 +63,7 @@ def fail_each(server, graph, expected, calls, numbers, recover=lambda: None):
             if any("failed with" in warning for warning in seen["warnings"]):
                 recover()
     assert not harmful, "\n".join(map(str, harmful))
-    return made
+    return missed
 
 
 @pytest.fixture(scope="module")
@@ -96,9 +95,10 @@ def test_in_a_compiled_run(server, numbers):
     assert "compiled with inductor" in report and "replayed whole" in report
     calls = server.get("/test/faults")["calls"]
     targets = [target for target in calls if not is_way_in(target)]
-    made = fail_each(server, graph, expected, calls, numbers, forgive_artifacts)
-    print(f"{made} faults in {len(targets)} functions")
-    assert made > 0.9 * len(targets) > 150
+    missed = fail_each(server, graph, expected, calls, numbers, forgive_artifacts)
+    print(f"{len(targets)} functions; not reached: {missed}")
+    # A few are called only when enough time has passed.
+    assert len(targets) > 300 and len(missed) < 5
 
     target = next(name for name in calls if name.startswith("runtime/blocks/call.py:__init__"))
     report = server.render(with_fault(graph, target, 1)).history["outputs"]["report"]["text"][0]
@@ -130,4 +130,6 @@ def test_under_the_switch_while_nothing_is_built(tmp_path):
             report = server.render(with_fault(graph)).checked().history["outputs"]["report"]["text"][0]
         assert all(name in report for name in ("UNetModel", "ControlNet", "Autoencoder", "being built"))
         calls = server.get("/test/faults")["calls"]
-        assert fail_each(server, graph, expected, calls, lambda _: [1]) > 0.9 * len(calls) > 150
+        missed = fail_each(server, graph, expected, calls, lambda _: [1])
+        print(f"{len(calls)} functions; not reached: {missed}")
+        assert len(calls) > 150 and len(missed) < 0.1 * len(calls)

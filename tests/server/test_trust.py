@@ -9,7 +9,7 @@ from support.servers import NO_ROTATION, start_server
 from support.twins import TOLERANCE, render_twins
 
 WAN = {"model": "wan", "size": 64, "steps": 1, "options": {"shapes": "dynamic"}}
-KINDS_OF_BLOCK, CALLS = 3, 5
+KINDS_OF_BLOCK, CALLS = 3, 4
 
 
 @pytest.fixture(scope="module")
@@ -40,8 +40,7 @@ def test_the_rotation_finds_what_goes_wrong_later_and_that_step_is_redone(built,
     cache, marker = copy_cache(built, tmp_path / "cache"), tmp_path / "wrong"
     tamper(cache, "WanAttentionBlock", f"if __import__('os').path.exists({str(marker)!r}): outputs[0] = outputs[0] * 2")
     with start_server(tmp_path, cache, env={"KILN_CHECK_PERCENT": "1000000"}) as server:
-        first = render_twins(server, **WAN).assert_right_and_compiled(0.99)
-        again = render_twins(server, **WAN).assert_right_and_compiled(0.99)
+        first, again = (render_twins(server, **WAN).assert_right_and_compiled(0.99) for _ in range(2))
         assert again.comparisons == 1 and np.array_equal(first.latent, again.latent)
 
         marker.touch()
