@@ -12,7 +12,8 @@ from ..backends import NAMES
 from ..backends.source import source_digest
 from ..runtime.artifacts.cache import GB
 from ..runtime.artifacts.history import History
-from ..store import ArchiveError, Listed, Packed, Scratch, Store, StoreError, unpack_archive, write_archive
+from ..runtime.privacy import names_home_folder
+from ..store import ArchiveError, Entry, Listed, Packed, Scratch, Store, StoreError, unpack_archive, write_archive
 from .context import FAILED, SUCCESS, CommandError, Context, add_cache_arguments, counted
 from .numbers import at_least
 
@@ -37,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("clear", _clear, "delete all entries, and the choices of kernels")
     export = add("export", _export, "write the entries and their timings to a zip file")
     export.add_argument("archive", type=Path, metavar="FILE")
+    export.add_argument("--with-paths", action="store_true", help="include entries that name your home folder")
     take = add("import", _import, "add the entries of a zip file that you trust")
     take.add_argument("archive", type=Path, metavar="FILE")
     take.add_argument("--max-gb", type=at_least(0.0), metavar="GB", help="refuse more than this (default: cache_gb)")
@@ -96,6 +98,8 @@ def _export(options: argparse.Namespace, context: Context, store: Store) -> None
     if not (entries := [listed.entry for listed in reversed(store.listing())]):
         raise CommandError(f"The cache in {store.root} is empty, so there is nothing to export.", FAILED)
     history = History(context.cache)
+    private = [] if options.with_paths else list(filter(_names_home_folder, entries))
+    entries = [entry for entry in entries if entry not in private]
     trusted = [(entry, {"speedup": history.speedup(entry)}) for entry in entries if not history.rejection(entry)]
     try:
         count = len(write_archive(path, trusted))
@@ -105,7 +109,19 @@ def _export(options: argparse.Namespace, context: Context, store: Store) -> None
     text = f"Wrote {counted(count, 'entry')} to {path}."
     if left_out:
         text += f" Left out {left_out}: damaged, or rejected by this machine."
-    context.answer({"archive": path.absolute(), "exported": count, "left_out": left_out}, text)
+    if private:
+        text += f" Left out {len(private)} in which a compiler wrote your home folder; --with-paths includes them."
+    context.answer({"archive": path.absolute(), "exported": count, "left_out": left_out + len(private)}, text)
+
+
+def _names_home_folder(entry: Entry) -> bool:
+    try:
+        files = (path.read_bytes() for path in entry.path.rglob("*") if path.is_file())
+        return names_home_folder(json.dumps(entry.meta, ensure_ascii=False).encode()) or any(
+            map(names_home_folder, files)
+        )
+    except OSError:
+        return False  # The archive's writer leaves it out as damaged.
 
 
 def _import(options: argparse.Namespace, context: Context, store: Store) -> None:

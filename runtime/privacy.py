@@ -12,6 +12,12 @@ from pathlib import Path
 _PACK_ROOT = Path(__file__).resolve().parents[1]
 
 
+def names_home_folder(content: bytes) -> bool:
+    home = Path(os.path.expanduser("~"))
+    spellings = (f"{home}{os.sep}", f"{home.as_posix()}/", json.dumps(f"{home}{os.sep}")[1:-1])
+    return bool(home.name) and any(os.fsencode(spelling) in content for spelling in spellings)
+
+
 def scrubbed(text: str, places: Mapping[str, object]) -> str:
     """`text` with each of these folders, and the user's own, replaced by its name in angle brackets."""
     known = {"kiln": _PACK_ROOT, "python": sys.prefix, "base-python": sys.base_prefix, "home": os.path.expanduser("~")}

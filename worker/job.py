@@ -18,6 +18,7 @@ from .cut import cut_out, operations
 from .precision import lower_precision
 from .size_guards import size_guards
 from .skeleton import Unimportable
+from .source_paths import blank_source_paths
 from .trace import Trace
 from .trial import first_run
 from .trial_plan import plan_trial
@@ -81,6 +82,7 @@ def _build(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], Non
         program, list(tensors), task["recipe"], task["flags"], artifact, on_stage, task["target"], card
     )
     handle = backends.builder(task["backend"])(build)
+    blank_source_paths(artifact)
 
     if task["target"] is None and card is None:
         on_stage("trial")

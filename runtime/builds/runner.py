@@ -28,7 +28,8 @@ _PROGRESS_EVERY_S = 0.5
 _SAME_ON_CARD = ("timeout", "stalled", "memory", "disk")
 """The failures of a build without the card that one on the card would only repeat."""
 _ON_CARD_ADVICE = "Kiln builds it on the card instead."
-_NO_GRAPH_ADVICE = "Starting ComfyUI with --disable-cuda-malloc may help."
+_NO_GRAPH_ADVICE = "Only small models gain much from a graph."
+_ALLOCATOR_ADVICE = "Starting ComfyUI with --disable-cuda-malloc may help."
 _Kind = JobResult.Kind
 
 log = logging.getLogger("kiln")
@@ -160,7 +161,9 @@ class JobRunner:
             self._history.note_rehearsal(entry, request.name_in_history)
             return JobResult(_Kind.DONE)
         self._stop(False)
-        failure = Failure(answer.kind, request.backend, request.job.region, "rehearsal", answer.cause, _NO_GRAPH_ADVICE)
+        may_be_the_allocator = answer.kind == "crash" and request.setup.get("allocator") == "cudaMallocAsync"
+        advice = _ALLOCATOR_ADVICE if may_be_the_allocator else _NO_GRAPH_ADVICE
+        failure = Failure(answer.kind, request.backend, request.job.region, "rehearsal", answer.cause, advice)
         # A lack of memory may pass, and the next run asks again.
         if answer.kind != "memory":
             self._history.note_failure(entry.key, request.name_in_history, failure, request.circumstances)

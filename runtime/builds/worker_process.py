@@ -97,6 +97,8 @@ class WorkerProcess:
             **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(folder / "tmp")),
             "TORCHINDUCTOR_CACHE_DIR": str(intermediates / "i"),
             "TRITON_CACHE_DIR": str(intermediates / "t"),
+            # A cubin would otherwise hold the path of its source, and with that the user's name.
+            "TRITON_DISABLE_LINE_INFO": "1",
             "PYTHONUNBUFFERED": "1",
             "PYTHONIOENCODING": "utf-8:backslashreplace",
             **({"KILN_BACKEND_CACHE": str(backend_cache)} if backend_cache else {}),

@@ -279,3 +279,13 @@ def test_list_marks_what_another_kiln_or_torch_built(kiln, tmp_path):
     stale = {entry["key"]["region"]: entry["stale"] for entry in listed}
     assert stale == {"fresh": None, "kiln": "built by another Kiln", "torch": "built for torch 2.1.0"}
     assert "built for torch 2.1.0" in kiln("cache", "list")[1]
+
+
+def test_export_leaves_out_what_names_the_home_folder(kiln, store, tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path / "anna"))
+    (folder := tmp_path / "built").mkdir()
+    (folder / "model.pt2").write_bytes(b"\0" + os.fsencode(tmp_path / "anna" / "include") + b"\0")
+    store.publish(key_of("private"), "any", folder, {})
+    assert "Wrote 3 entries" in (answer := kiln("cache", "export", "out.zip")[1]) and "--with-paths" in answer
+    assert "Wrote 4 entries" in kiln("cache", "export", "out.zip", "--with-paths")[1]

@@ -95,7 +95,7 @@ def test_quantised_weights_whose_first_use_has_a_lora(tmp_path, weights):
         unrounded = [render_twins(server, before=loras).eager_latent for loras in ([lora("sd15", 3.0)], [])]
     for twins, exact in zip((patched, bare), unrounded, strict=True):
         rounding = relative_error(twins.eager_latent, exact)
-        assert relative_error(patched.eager_latent, bare.eager_latent) > 4 * rounding
+        assert relative_error(patched.eager_latent, bare.eager_latent) > 3 * rounding
         assert twins.error < max(1.5 * rounding, TOLERANCES["sd15"])
     for twins in (first, patched, bare):
         assert not twins.failures

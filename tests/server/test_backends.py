@@ -1,6 +1,10 @@
 """IREE, TensorRT, and `auto`'s choice among the backends."""
 
 import json
+import os
+import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,6 +30,16 @@ def test_iree_is_right_and_follows_a_lora(server, model):
     patched = render_twins(server, model, kiln=IREE, steps=1, before=[lora(model)])
     assert relative_error(patched.eager_latent, plain.eager_latent) > 10 * TOLERANCE
     assert patched.assert_right_and_compiled().compiles == 0
+
+
+def test_no_artifact_names_a_folder_of_this_machine(server, cache):
+    backends = ["inductor"] if has_gpu() else ["inductor", "iree"]
+    for backend in backends:
+        render_twins(server, kiln={"backend": backend}, steps=1).assert_right_and_compiled()
+    folders = [os.fsencode(f"{folder}{os.sep}") for folder in (sys.prefix, Path.home(), tempfile.gettempdir())]
+    files = [path for entry in entries(cache) for path in entry.path.parent.rglob("*") if path.is_file()]
+    assert len(files) > 10
+    assert not [(path, folder) for path in files for folder in folders if folder in path.read_bytes()]
 
 
 @pytest.mark.slow
