@@ -4,6 +4,7 @@ import contextlib
 import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from .comparison import all_finite, compare
 
 Program = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
+_is_warming_up = ContextVar("kiln_is_warming_up", default=False)
 
 
 @dataclass
@@ -73,6 +75,11 @@ def record(
     return graph
 
 
+def may_wait_for_device() -> bool:
+    """Not in a recording, nor in the run before it, which must do the same."""
+    return not (_is_warming_up.get() or torch.cuda.is_current_stream_capturing())
+
+
 def require_same(graph: Graph, inputs: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> None:
     """Raises RuntimeError unless a replay gives what the program gave."""
     if not all_finite(expected):
@@ -88,9 +95,11 @@ def _refusing_to_wait() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch announces that the mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
+    token = _is_warming_up.set(True)
     try:
         yield
     finally:
+        _is_warming_up.reset(token)
         torch.cuda.set_sync_debug_mode(usual)
 
 

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 from ...contract.code import is_stock
 from ...contract.comparison import all_finite, compare
+from ...contract.recording import may_wait_for_device
 from .attention import SCHEMA, result_like, run_chosen_kernel
 
 Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, float | None], torch.Tensor]
@@ -87,7 +88,7 @@ class Chooser:
         enabled = cuda.flash_sdp_enabled(), cuda.cudnn_sdp_enabled(), cuda.mem_efficient_sdp_enabled()
         case = q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, scale, enabled
         if (name := self._chosen.get((case, q.device))) is None:
-            if torch.cuda.is_current_stream_capturing() or (name := self._choose(enabled, q, k, v, scale)) is None:
+            if not may_wait_for_device() or (name := self._choose(enabled, q, k, v, scale)) is None:
                 return _comfyui(q, k, v, scale)
             self._chosen[case, q.device] = name
         return KERNELS[name](q, k, v, scale)

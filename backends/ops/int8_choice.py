@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ...contract.comparison import ROUNDING_LAYERS, all_finite, compare
+from ...contract.recording import may_wait_for_device
 from .fastest_attention import CHOOSER, MARGIN, milliseconds
 
 _OWN, _KITCHEN = "kiln", "comfy_kitchen"
@@ -47,7 +48,7 @@ class Int8Chooser:
 
         # One choice serves all counts of rows within a factor of two.
         case = rows.shape[0].bit_length(), tuple(weight.shape), group, dtype
-        if case not in self._chosen and not torch.cuda.is_current_stream_capturing():
+        if case not in self._chosen and may_wait_for_device():
             about = f"{torch.cuda.get_device_name(rows.device)}, torch {torch.__version__}, int8 {case}"
             if (name := _choose(about, own, theirs)) is not None:
                 self._chosen[case] = name
