@@ -77,7 +77,7 @@ def _microseconds(engine: Any, block: Any, args: tuple[Any, ...], kwargs: dict[s
     for weight in block.parameters():
         weight.normal_(std=0.02)
     model = torch.nn.ModuleList([block.eval()])
-    run = engine.start_run("Model", node, model)
+    run = engine.start_run(importlib.import_module("comfyui_kiln.runtime.subjects").MODEL, node, model)
     figures = {}
 
     def own_seconds(program: _TimedProgram) -> float:

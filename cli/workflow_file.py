@@ -14,11 +14,14 @@ from .context import CommandError
 Graph = dict[str, dict[str, Any]]
 Size = tuple[int, int]
 
-_COMPILE_NODES = ("KilnCompileModel", "KilnCompileVAE", "KilnCompileControlNet", "KilnCompileWanVideo")
+_COMPILE_NODES = ("KilnCompileModel", "KilnCompileVAE", "KilnCompileControlNet", "KilnCompileWanVideo", "KilnCompile")
+_OTHER_WIRES = ("CONTROL_NET", "MODEL_PATCH", "UPSCALE_MODEL", "LATENT_UPSCALE_MODEL", "INTERP_MODEL")
+"""Encoders are left out, since the switch builds them only once they have run for long."""
 _SWITCHED = {
     "MODEL": ("KilnCompileModel", "model"),
     "VAE": ("KilnCompileVAE", "vae"),
     "WANVIDEOMODEL": ("KilnCompileWanVideo", "model"),
+    **dict.fromkeys(_OTHER_WIRES, ("KilnCompile", "model")),
 }
 """By the type of each wire that the switch reaches, the node that does the same, and its input."""
 _LARGEST_MB = 128
@@ -54,7 +57,7 @@ def _is_node(node: Any) -> bool:
 
 
 def as_under_the_switch(graph: Graph, output_types: Callable[[str], list[Any]]) -> Graph:
-    """A workflow without compile nodes gets one before each use of a model or VAE. Any other stays as it is."""
+    """A workflow without compile nodes gets one before each use of a model. Any other stays as it is."""
     changed = copy.deepcopy(graph)
     if any(node["class_type"] in _COMPILE_NODES for node in graph.values()):
         return changed

@@ -10,7 +10,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from .packs import shared_name
+from .packs import MODEL_PACKAGES, shared_name
 from .values import OPAQUE, encode_or_opaque, parts_of
 
 STOCK = "stock"
@@ -18,7 +18,7 @@ STOCK = "stock"
 ATTENTION = "attention"
 """The fingerprint of a name for the attention function: it must be ComfyUI's, and the one that Kiln's op calls."""
 
-_STOCK_PACKAGES = ("comfy", "comfy_kitchen", "torch")
+_STOCK_PACKAGES = (*MODEL_PACKAGES, "comfy_kitchen", "torch")
 _NAMESPACES = (types.ModuleType, type, argparse.Namespace)
 _PROCESS_STATE = ("object", "member")
 """Globals of these kinds, such as the state of the VRAM, rightly differ between the server and its worker."""

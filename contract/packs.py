@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Any
 
 PREFIX = "kiln_packs"
-MODEL_CODE = ("comfy.", f"{PREFIX}.")
+MODEL_PACKAGES = ("comfy", "comfy_extras", "spandrel", "spandrel_extra_arches")
+"""Those whose models ComfyUI runs."""
+MODEL_CODE = tuple(f"{name}." for name in (*MODEL_PACKAGES, PREFIX))
 """How the names of the modules start that a block's own code can be in."""
 _DOT = "_x_"
 

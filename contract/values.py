@@ -12,7 +12,7 @@ import torch
 
 from . import Uncompilable
 from .objects import closure_of, inner_code, is_plain_class, make_closure, state_of
-from .packs import blame, is_pack_module, local_name, shared_name
+from .packs import MODEL_PACKAGES, blame, is_pack_module, local_name, shared_name
 from .sizes import Condition, evaluate
 
 Spec = Sequence[Any]
@@ -39,7 +39,7 @@ _NUMBERS = range(2, 1 << 24)
 _SCALARS = {type(None), bool, int, float, str}
 _TEXT = {str}
 _SEQUENCES = {"tuple": tuple, "list": list, "Size": torch.Size}
-_WORKER_CAN_IMPORT = ("comfy", "torch")
+_WORKER_CAN_IMPORT = (*MODEL_PACKAGES, "torch")
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -131,6 +131,8 @@ class _Encoder:
             return ("object", reference(kind), self.encode(state_of(value)))
         if kind is types.FunctionType and ".<locals>." in value.__qualname__:
             return self._encode_closure(value)
+        if kind is types.FunctionType and value.__qualname__ == "<lambda>":
+            return _encode_table_entry(value)
         return ("reference", reference(value))
 
     def _encode_closure(self, function: types.FunctionType) -> Spec:
@@ -146,6 +148,17 @@ class _Encoder:
         device = self._tensors[0].device if self._tensors else None
         self._tensors.append(torch.empty(length, dtype=dtype, device=device))
         return ("length", len(self._tensors) - 1)
+
+
+def _encode_table_entry(function: types.FunctionType) -> Spec:
+    """Encoders take their activations from tables of lambdas. No guard can name one, so its spec holds its code."""
+    module, code = function.__module__, function.__code__
+    tables = function.__globals__.items() if module.partition(".")[0] in MODEL_PACKAGES else ()
+    for name, table in tables:
+        for key, value in table.items() if type(table) is dict else ():
+            if value is function and type(key) is str:
+                return ("entry", (module, name), key, repr((code.co_code, code.co_consts, code.co_names)))
+    raise Uncompilable(f"a lambda is not a function that Kiln knows{blame(function)}")
 
 
 def encode(
@@ -207,7 +220,7 @@ def decode(spec: Spec, tensors: Sequence[torch.Tensor] = (), options: Any = None
         return evaluate(spec[1], [tensor.shape for tensor in tensors])
     if tag == "slice":
         return slice(*[decode(item, tensors, options) for item in spec[1:]])
-    if tag == "member":
+    if tag in ("member", "entry"):
         return resolve(*spec[1])[spec[2]]
     if tag == "reference":
         return resolve(*spec[1])

@@ -3,7 +3,14 @@
 from comfy_api.latest import ComfyExtension
 
 from .benchmark import KilnBenchmark
-from .compile import KilnCompileControlNet, KilnCompileModel, KilnCompileVAE, KilnCompileWanVideo, KilnOptions
+from .compile import (
+    KilnCompile,
+    KilnCompileControlNet,
+    KilnCompileModel,
+    KilnCompileVAE,
+    KilnCompileWanVideo,
+    KilnOptions,
+)
 from .report import KilnReport
 from .routes import add_routes
 
@@ -11,5 +18,5 @@ from .routes import add_routes
 class KilnExtension(ComfyExtension):
     async def get_node_list(self) -> list[type]:
         add_routes()
-        compilers = [KilnCompileModel, KilnCompileVAE, KilnCompileControlNet, KilnCompileWanVideo]
+        compilers = [KilnCompileModel, KilnCompile, KilnCompileVAE, KilnCompileControlNet, KilnCompileWanVideo]
         return [*compilers, KilnOptions, KilnReport, KilnBenchmark]

@@ -22,17 +22,18 @@ class _CompileNode(io.ComfyNode):
     KIND: Any
     INPUT: str
     SUBJECT = ""
+    TOOLTIP: str | None = None
     ALIASES: tuple[str, ...] = ()
 
     @classmethod
     def define_schema(cls) -> Any:
         return io.Schema(
             node_id=f"KilnCompile{cls.TITLE}",
-            display_name=f"Kiln Compile {cls.TITLE}",
+            display_name=f"Kiln Compile {cls.TITLE}".strip(),
             category=CATEGORY,
             description=f"Makes the {cls.SUBJECT or cls.TITLE} faster with code that a supervised process compiles.",
             inputs=[
-                cls.KIND.Input(cls.INPUT),
+                cls.KIND.Input(cls.INPUT, tooltip=cls.TOOLTIP),
                 io.Combo.Input(
                     "backend",
                     options=[widget_values.AUTO, *backends.NAMES],
@@ -72,13 +73,22 @@ class _CompileNode(io.ComfyNode):
             return cls.wrap(source, chosen)
         if chosen.is_strict:
             raise KilnError(f"Kiln: {reason}.")
-        logging.getLogger("kiln").warning("Kiln: the %s runs uncompiled: %s.", cls.TITLE, reason)
+        logging.getLogger("kiln").warning("Kiln: the %s runs uncompiled: %s.", cls.TITLE or "model", reason)
         host.show_on_node(host.address_of(cls.hidden.unique_id), f"Uncompiled\n{reason}")
         return source
 
     @staticmethod
     def wrap(source: Any, chosen: NodeOptions) -> Any:
-        raise NotImplementedError
+        from ..runtime.attach.wires import attach
+
+        return attach(source, chosen)
+
+
+class KilnCompile(_CompileNode):
+    TITLE, KIND, INPUT = "", io.AnyType, "model"
+    SUBJECT = "model on any wire"
+    TOOLTIP = "An upscaler, an interpolator, a text or vision encoder, a model patch, a ControlNet, a VAE or a model."
+    ALIASES = ("faster upscale", "compile upscaler", "compile clip", "compile interpolation")
 
 
 class KilnCompileModel(_CompileNode):
@@ -95,21 +105,9 @@ class KilnCompileModel(_CompileNode):
 class KilnCompileVAE(_CompileNode):
     TITLE, KIND, INPUT = "VAE", io.Vae, "vae"
 
-    @staticmethod
-    def wrap(source: Any, chosen: NodeOptions) -> Any:
-        from ..runtime.attach.vae import wrap_vae
-
-        return wrap_vae(source, chosen)
-
 
 class KilnCompileControlNet(_CompileNode):
     TITLE, KIND, INPUT = "ControlNet", io.ControlNet, "control_net"
-
-    @staticmethod
-    def wrap(source: Any, chosen: NodeOptions) -> Any:
-        from ..runtime.attach.controlnet import wrap_controlnet
-
-        return wrap_controlnet(source, chosen)
 
 
 class KilnCompileWanVideo(_CompileNode):

@@ -15,7 +15,7 @@ class KilnReport(io.ComfyNode):
             node_id="KilnReport",
             display_name="Kiln Report",
             category=CATEGORY,
-            description="Says what ran compiled and why the rest did not, with the speed, errors and settings.",
+            description="Lists the models that ran, with their times and gains, and says why any stayed uncompiled.",
             inputs=[io.AnyType.Input("value", tooltip="Anything that comes after the sampler, such as its latent.")],
             outputs=[io.AnyType.Output("passed", display_name="value"), io.String.Output(display_name="report")],
             hidden=[io.Hidden.unique_id],
@@ -33,10 +33,8 @@ class KilnReport(io.ComfyNode):
 
         if reason := host.not_understood():
             return f"Uncompiled\n{reason}."
-        from ..runtime.attach.controlnet import finish_open_runs
         from ..runtime.diagnostics.report import full_report
         from ..runtime.engine import engine
 
-        finish_open_runs()
-        report = full_report(list(engine().journal.runs), engine().settings, cls.hidden.unique_id)
+        report = full_report(engine().journal, engine().settings, cls.hidden.unique_id)
         return engine().queue.board.follow(host.address_of(cls.hidden.unique_id), report)

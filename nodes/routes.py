@@ -45,9 +45,9 @@ def _before_prompt(prompt: object) -> object:
 
     host.take_tab(prompt)
     if host.not_understood() is None:
-        from ..runtime.attach.everywhere import follow_setting
+        from ..runtime.attach.everywhere import prepare_for_prompt
 
-        follow_setting()
+        prepare_for_prompt(has_report=host.asks_for_node(prompt, "KilnReport"))
     return prompt
 
 

@@ -29,6 +29,8 @@ from .builds.retry import Retry
 from .builds.runner import JobRunner
 from .builds.thread import BuildThread
 from .dispatch.compiled_calls import CompiledCalls
+from .dispatch.flop_share import FlopShare, StepFlops
+from .dispatch.ledger import title_of
 from .dispatch.outcome import Journal
 from .dispatch.region import Dispatch
 from .dispatch.run import Run, RunHeading
@@ -43,6 +45,7 @@ from .options import AUTO, NodeOptions
 from .planning.candidate import Records
 from .planning.planner import Planner
 from .settings import load_settings
+from .subjects import Subject
 from .switch import ApplySwitch
 from .tuning.balance import Balance
 from .tuning.judge import Judge
@@ -93,15 +96,16 @@ class Engine:
 
     def start_run(
         self,
-        kind: str,
+        subject: Subject,
         node: NodeOptions,
         model: object,
         *,
         may_unload: bool = True,
         kept_blocks: dict[nn.Module, Block] | None = None,
+        kept_flops: StepFlops | None = None,
         last_model: LastModel | None = None,
     ) -> Run:
-        """`kind` is the node's. `may_unload` is false once a sampler is under way, as its models must then stay.
+        """`may_unload` is false once this model or a sampler's is loaded, as it must then stay.
 
         `kept_blocks` carries the blocks' descriptions from run to run. On a GPU, making them takes as long as a step.
         Whole steps are replayed only with `last_model`. If `model` is no torch module, the run can only stand aside.
@@ -113,17 +117,21 @@ class Engine:
         address = host.address_of(node.node_id) if node.node_id else f"{_WITHOUT_NODE}{name}"
         self.queue.board.begin_run(address, host.title_of(name, node.node_id))
         self.queue.before_sampling(may_unload=may_unload)
-        tallies, planner = Tallies(), Planner(node, self.settings, self._records, self.queue, address)
+        tallies = Tallies()
+        planner = Planner(node, self.settings, self._records, self.queue, address, goes_last=subject.runs_once)
         compiled = CompiledCalls(tallies, self.failures, Fetcher() if self.settings.prefetch else None)
         kept_blocks = {} if kept_blocks is None else kept_blocks
-        dispatch = Dispatch(node, planner, self.queue, self.failures, tallies, compiled, kept_blocks)
+        dispatch = Dispatch(subject, node, planner, self.queue, self.failures, tallies, compiled, kept_blocks)
         judge, shortcuts = Judge(self._record_of(model), decides=node.backend == AUTO), None
-        if isinstance(model, nn.Module) and self.settings.graphs:
+        if isinstance(model, nn.Module) and self.settings.graphs and not subject.runs_within_step:
             memory = self._memories.setdefault(model, ModelMemory())
             shortcuts = RunGraphs(dispatch, memory, last_model, *self._graphs_or_obstacle())
             compiled.on_short_memory = self._cuda_graphs.clear
-        heading = RunHeading(kind, name, node.in_force(self.settings))
-        return Run(heading, dispatch, self._recorder, judge, self._rotation, self.balance, self.journal, shortcuts)
+        heading = RunHeading(title_of(subject.name, model), id(model), name, node.in_force(self.settings))
+        share = FlopShare(kept_flops)
+        return Run(
+            heading, dispatch, self._recorder, judge, self._rotation, self.balance, self.journal, shortcuts, share
+        )
 
     def set_switch(self, value: str) -> None:
         """Turning it off ends the jobs that it asked for. Raises OSError if the choice cannot be remembered."""

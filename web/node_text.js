@@ -9,6 +9,7 @@ const STATE = { className: "kiln-state", width: 340, height: 76, tallest: 340, p
 const REPORT = { className: "kiln-report", width: 480, height: 220, placeholder: "The report appears here." };
 const TABLE = { className: "kiln-table", width: 560, height: 150, placeholder: "The table appears here." };
 const LOOKS = {
+  KilnCompile: STATE,
   KilnCompileModel: STATE,
   KilnCompileVAE: STATE,
   KilnCompileControlNet: STATE,

@@ -14,6 +14,7 @@ from ..contract.code import ATTENTION, STOCK, fingerprint
 from .attention import AttentionStandIn
 from .code_watch import unobserved
 from .kitchen import kitchen_stand_ins
+from .upscalers import exportable, span_layer
 from .weight_stand_in import require_real, through_the_layer
 
 
@@ -68,9 +69,14 @@ class StandIns:
         ]
         for namespace, name, value in places:
             namespace[name] = by_original[id(value)]
+        if (span := span_layer()) is not None:
+            own_forward, span.forward = span.forward, exportable(span.forward)
+            self.marks[id(span.forward)] = str(fingerprint(own_forward))
         try:
             yield
         finally:
+            if span is not None:
+                span.forward = own_forward
             for namespace, name, value in places:
                 namespace[name] = value
 

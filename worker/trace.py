@@ -13,6 +13,7 @@ from ..backends.ops.int8 import with_int8_copies
 from ..backends.ops.opaque_linear import CALL_LAYERS
 from ..contract import Uncompilable
 from ..contract.carry import Position, Window, find_carry, with_carry
+from ..contract.chunk_state import call_with_state
 from ..contract.messages import STORED, Casts, Guards, Request
 from ..contract.values import decode, dtype_name, encode
 from . import errors
@@ -25,6 +26,7 @@ from .size_guards import formula_in_sizes
 from .skeleton import Skeleton
 from .stand_ins import StandIns
 from .torch_attention import EfficientAttention, refuse_open_choice
+from .upscalers import masks_in_graph
 
 _READS_VALUES = "what it does depends on the values in its tensors"
 
@@ -97,7 +99,7 @@ class Trace:
         def run() -> object:
             # Fresh lists each time, since a block that carries state moves on in them.
             args, kwargs = decode(self._call, inputs, options)
-            return self._skeleton.module.forward(*args, **kwargs)
+            return self._forward(args, kwargs)
 
         with self._stand_ins.installed():
             yield run
@@ -148,6 +150,11 @@ class Trace:
                     found[self._skeleton.described[layer][0]] = asked or None
         return found
 
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        block = self._skeleton.module
+        with masks_in_graph(block, self.device):
+            return call_with_state(block, block.forward, args, kwargs)
+
     def _run_revealing_options(self) -> tuple[torch.Tensor, ...]:
         while True:
             try:
@@ -184,7 +191,7 @@ class Trace:
         before = watched and (encode(arguments, list(inputs), options), self._skeleton.state())
 
         with self._attributes.watching(), EfficientAttention() if self._is_fake else contextlib.nullcontext():
-            returned = self._skeleton.module.forward(*args, **kwargs)
+            returned = self._forward(args, kwargs)
 
         if watched and (encode(arguments, list(inputs), options), self._skeleton.state()) != before:
             raise Uncompilable("it keeps state between calls")

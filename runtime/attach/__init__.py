@@ -1,1 +1,1 @@
-"""How does Kiln get into a model, a VAE or a ControlNet?"""
+"""How does Kiln get into a model?"""

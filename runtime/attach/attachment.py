@@ -7,9 +7,13 @@ from typing import Any
 from torch import nn
 
 from ..blocks.block import Block
+from ..dispatch.flop_share import StepFlops
 from ..graphs.whole_step import LastModel
 from ..options import NodeOptions
 from ..shield import shielded
+
+KEY = "kiln_attachment"
+"""Its name as an attribute, as an extra argument, and among a patcher's attachments."""
 
 
 class Attachment:
@@ -18,6 +22,7 @@ class Attachment:
         self.blocks: dict[nn.Module, Block] = {}
         """Kept from run to run. They refer to the model, so they live with the object that holds it anyway."""
         self.last_model = LastModel()
+        self.flops: StepFlops = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Packs copy what is on a wire and in `model_options`, some at every step. A copy has the options alone."""

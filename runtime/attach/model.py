@@ -20,8 +20,9 @@ from ..engine import engine
 from ..failure import KilnError
 from ..options import NodeOptions
 from ..shield import Original, shielded
+from ..subjects import MODEL
 from .attachment import Attachment
-from .controlnet import finish_open_runs
+from .node_runs import finish_runs
 
 _KEY = "kiln"
 _CORE_COMPILE = "torch.compile"
@@ -106,13 +107,14 @@ class _Sampling(Attachment):
         if self.node.is_off:
             return executor(*args, **kwargs)
         executor.is_strict = self.node.is_strict
+        finish_runs()
         patcher = executor.function.class_obj.model_patcher
         network = patcher.get_model_object("diffusion_model") if hasattr(patcher.model, "diffusion_model") else None
-        run = engine().start_run("Model", self.node, network, kept_blocks=self.blocks, last_model=self.last_model)
+        run = engine().start_run(MODEL, self.node, network, kept_blocks=self.blocks, last_model=self.last_model)
         runs = {id(network): run}
         with ExitStack() as stack:
             stack.callback(_finish, runs)
-            stack.callback(finish_open_runs)
+            stack.callback(finish_runs)
             stack.callback(_runs.reset, _runs.set(runs))
             configs = [each for each in run.dispatch.planner.configs(patcher.load_device) if each.recipes]
             workspaces = (backends.backend(each.name).workspace_bytes(each.device) for each in configs)
@@ -151,7 +153,7 @@ class _Sampling(Attachment):
         if host.OVERRIDE in options and options[host.OVERRIDE] is host.int8_attention():
             options = _keeping_own_attention(network, options)
         if id(network) not in runs:
-            runs[id(network)] = engine().start_run("Model", self.node, network, may_unload=False)
+            runs[id(network)] = engine().start_run(MODEL, self.node, network, may_unload=False)
         workload = (type(network).__name__, x.shape, getattr(c_crossattn, "shape", None))
         is_wrapped = any(key != _KEY for kind in _WITHIN_A_STEP for key in wrappers.get(kind, ()))
         is_repeatable = not (is_wrapped or foreign_code.is_in_options(options))

@@ -6,7 +6,6 @@ One execution of a sampler node is a run, and each call of the model within it i
 import inspect
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch import nn
 
@@ -15,12 +14,13 @@ from ..dispatch.run import Run
 from ..engine import engine
 from ..options import NodeOptions
 from ..shield import Original
+from ..subjects import WAN_VIDEO
 from .attachment import Attachment, intercept
+from .defaults import default_attachment
 
 _KEY = "kiln"
 _SAMPLERS = ("WanVideoSampler", "WanVideoDiffusionForcingSampler")
 """The pack's other samplers call the first."""
-_by_default: "WeakKeyDictionary[nn.Module, Attachment]" = WeakKeyDictionary()
 
 
 def intercept_wan_samplers() -> None:
@@ -43,11 +43,11 @@ def wrap_wan_model(patcher: Any, node: NodeOptions) -> Any:
 def _sample(method: Original, sampler: Any, /, *args: Any, **kwargs: Any) -> Any:
     patcher: Any = inspect.signature(method.function).bind_partial(sampler, *args, **kwargs).arguments.get("model")
     model = getattr(getattr(patcher, "model", None), "diffusion_model", None)
-    attachment = _attachment_of(patcher, model) if isinstance(model, nn.Module) else None
+    attachment = (patcher.get_attachment(_KEY) or default_attachment(model)) if isinstance(model, nn.Module) else None
     if model is None or attachment is None or attachment.node.is_off:
         return method(sampler, *args, **kwargs)
     method.is_strict = attachment.node.is_strict
-    run = engine().start_run("WanVideo", attachment.node, model, kept_blocks=attachment.blocks)
+    run = engine().start_run(WAN_VIDEO, attachment.node, model, kept_blocks=attachment.blocks)
     try:
         if getattr(patcher.model, "pipeline", {}).get("compile_args"):
             # Dynamo would trace into Kiln's dispatch.
@@ -57,13 +57,6 @@ def _sample(method: Original, sampler: Any, /, *args: Any, **kwargs: Any) -> Any
             return method(sampler, *args, **kwargs)
     finally:
         run.finish()
-
-
-def _attachment_of(patcher: Any, model: nn.Module) -> Attachment | None:
-    attachment: Attachment | None = patcher.get_attachment(_KEY)
-    if attachment is None and engine().settings.applies_everywhere:
-        return _by_default.setdefault(model, Attachment(NodeOptions()))
-    return attachment
 
 
 def _step(run: Run, model: nn.Module, forward: Original, /, *args: Any, **kwargs: Any) -> Any:

@@ -180,9 +180,11 @@ class Block:
             return self._describe_as_plain_layer(module, kind)
         if not _is_classes_own(forward := type(module).forward, cls):
             raise Uncompilable(f"another pack replaced {cls.__name__}.forward{blame(forward)}")
+        if host.does_nothing(module):
+            return self._describe_module(nn.Identity().eval(), path)
 
         self.modules.add(name[0])
-        own = {key: value for key, value in vars(module).items() if is_setting(key)}
+        own = {key: value for key, value in vars(module).items() if is_setting(key)} | host.equivalent_settings(module)
         settings = {key: table[key] for table in class_tables(cls) for key in class_settings(table)} | own
         loose = {key: value for key, value in own.items() if torch.is_tensor(value) and self._may_read(key)}
         # Under dynamic VRAM a missing bias is a plain attribute, and otherwise an empty parameter.

@@ -13,6 +13,7 @@ import torch
 
 from ...contract import Uncompilable
 from ...contract.carry import WINDOW, find_carry
+from ...contract.chunk_state import ChunkState
 from ...contract.values import OPTIONS_SLOT, PLAIN_TENSORS, Spec, decode, encode_call, parts_of
 from .. import host
 
@@ -101,10 +102,29 @@ def _enclosed_options(arguments: list[Any]) -> dict[str, Any] | None:
 
 
 class Call:
-    __slots__ = ("_carry", "device", "dtype", "form", "layout", "opaque_attention", "options", "spec", "tensors")
+    __slots__ = (
+        "_carry",
+        "_state",
+        "device",
+        "dtype",
+        "form",
+        "layout",
+        "opaque_attention",
+        "options",
+        "spec",
+        "tensors",
+    )
 
-    def __init__(self, cls: type, args: tuple[Any, ...], kwargs: dict[str, Any], likely: Form | None = None) -> None:
+    def __init__(
+        self,
+        cls: type,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        likely: Form | None = None,
+        state: ChunkState | None = None,
+    ) -> None:
         """`likely` is the form of the same block's last call, which is quicker to confirm than to look up."""
+        self._state, kwargs = state, state.as_argument(kwargs) if state else kwargs
         arguments = [*args, *kwargs.values()]
         options_at, is_tensor, spec = _outline(cls, tuple(map(type, arguments)), tuple(kwargs))
         self.options: dict[str, Any] | None = None if options_at is None else arguments[options_at]
@@ -125,6 +145,14 @@ class Call:
         self.spec, self.layout, self.dtype, self.device = form.spec, form.layout, form.dtype, form.device
         self.opaque_attention = host.attention_is_special(self.options, form.has_bool_mask)
 
+    @property
+    def starts_video(self) -> bool:
+        """Whether it carries frames between chunks, and has not got as many yet as the later chunks will have."""
+        if self._carry is None:
+            return False
+        carried = self._carry[1][self._carry[2][0]]
+        return not isinstance(carried, torch.Tensor) or (carried.ndim == 5 and carried.shape[2] == 1)
+
     def tensors_on_device(self) -> list[torch.Tensor]:
         if not self.form.has_host_inputs:
             return self.tensors
@@ -144,6 +172,9 @@ class Call:
 
     def settle(self, outcome: Any) -> Any:
         """Store what the block carries to its next call, and give what it returns."""
+        if self._state is not None:
+            self._state.write(outcome[1])
+            return outcome[0]
         if self._carry is None:
             return outcome
         (_, slots, cursor), (returned, window, advance) = self._carry, outcome

@@ -7,12 +7,15 @@ from typing import Any
 
 from torch import nn
 
+from ..subjects import Subject
 from .call import parameter_names
 from .capture import layer_kind
 from .swap import unswapped
 
 LEAST_WEIGHTS = 1 << 16
 """Below this many weights, a call is too short to gain anything."""
+_LEAST_WEIGHTS_ON_PIXELS = 1 << 14
+_MANY_BLOCKS = 4
 
 
 def _is_stack(module: nn.Module) -> bool:
@@ -22,7 +25,12 @@ def _is_stack(module: nn.Module) -> bool:
     if isinstance(module, nn.Sequential) and len(parameter_names(cls)) > 1:
         return True
     members = list(module.children()) if isinstance(module, (nn.Sequential, nn.ModuleList)) else []
-    return bool(members) and all(member._modules for member in members)
+    composite = [member for member in members if member._modules]
+    if len(composite) == len(members):
+        return bool(members)
+    # Blocks with a layer or two among them, as in an upscaler's trunk.
+    nested = sum(any(part._modules for part in member.children()) for member in composite)
+    return len(set(map(type, composite))) == 1 and (nested > 1 or len(composite) >= _MANY_BLOCKS)
 
 
 def _is_long_stack(module: nn.Module) -> bool:
@@ -62,22 +70,27 @@ def runs_under_dynamo(network: nn.Module) -> bool:
     return is_torch_compiled(network) or any(hasattr(unswapped(each), "_torchdynamo_orig_callable") for each in methods)
 
 
-def _is_heavy(module: nn.Module) -> bool:
+def _is_heavy(module: nn.Module, least: int) -> bool:
     if isinstance(module, nn.Embedding):
         return False
-    return any(total >= LEAST_WEIGHTS for total in accumulate(weight.numel() for weight in module.parameters()))
+    return any(total >= least for total in accumulate(weight.numel() for weight in module.parameters()))
 
 
-def find_regions(model: nn.Module) -> list[nn.Module]:
+def least_weights(subject: Subject) -> int:
+    return _LEAST_WEIGHTS_ON_PIXELS if subject.works_on_pixels else LEAST_WEIGHTS
+
+
+def find_regions(model: nn.Module, least: int = LEAST_WEIGHTS) -> list[nn.Module]:
     """The largest heavy modules below `model` that hold no stack of several blocks."""
-    return list(dict.fromkeys(_regions_below(model)))
+    return list(dict.fromkeys(_regions_below(model, least)))
 
 
 class ModelTree:
     """A model's regions, for as long as the modules around them keep their classes, children and hooks."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.regions = find_regions(model)
+    def __init__(self, model: nn.Module, subject: Subject) -> None:
+        is_one_block = subject.may_be_one_block and _may_be_region(model) and _is_heavy(model, least_weights(subject))
+        self.regions = [model] if is_one_block else find_regions(model, least_weights(subject))
         within = {part for region in self.regions for part in region.modules()}
         self.others = [module for module in model.modules() if module is not model and module not in within]
         """Below the model, those that are in no region."""
@@ -94,16 +107,22 @@ class ModelTree:
         return self._tables == self._entries and list(map(type, self._modules)) == self._classes
 
 
-def _regions_below(module: nn.Module) -> Iterator[nn.Module]:
+def _may_be_region(module: nn.Module) -> bool:
+    return _is_callable(module) and not any(
+        _is_long_stack(part) or is_torch_compiled(part) for part in module.modules()
+    )
+
+
+def _regions_below(module: nn.Module, least: int) -> Iterator[nn.Module]:
     for child in module.children():
         if is_torch_compiled(child):
             continue
-        if not _is_callable(child) or any(_is_long_stack(part) or is_torch_compiled(part) for part in child.modules()):
-            yield from _regions_below(child)
-        elif _is_heavy(child):
+        if not _may_be_region(child):
+            yield from _regions_below(child, least)
+        elif _is_heavy(child, least):
             yield child
 
 
-def heavy_parts(region: nn.Module) -> list[nn.Module]:
+def heavy_parts(region: nn.Module, least: int) -> list[nn.Module]:
     """What can still be compiled when the region as a whole cannot. Patches call layers at any depth."""
-    return [part for part in region.modules() if part is not region and _is_callable(part) and _is_heavy(part)]
+    return [part for part in region.modules() if part is not region and _is_callable(part) and _is_heavy(part, least)]

@@ -22,6 +22,7 @@ def is_setting(name: str) -> bool:
     return (
         name not in _TORCH_ATTRIBUTES
         and name != "forward"
+        and name not in host.SCRATCH_ATTRIBUTES
         and not (name.startswith("__") or host.is_loader_attribute(name))
     )
 

@@ -19,10 +19,10 @@ class Swap:
 
     __slots__ = ("handler", "inner", "replaced")
 
-    def __init__(self, module: nn.Module, handler: Handler) -> None:
+    def __init__(self, module: nn.Module, handler: Handler, name: str = "forward") -> None:
         self.handler: Handler | None = handler
-        self.replaced = vars(module).get("forward")
-        self.inner = unswapped(module.forward)
+        self.replaced = vars(module).get(name)
+        self.inner = unswapped(getattr(module, name))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.handler is None:
@@ -39,18 +39,18 @@ def unswapped(forward: Forward) -> Forward:
 
 
 @contextlib.contextmanager
-def swapped(handlers: Iterable[tuple[nn.Module, Handler]]) -> Iterator[None]:
-    swaps = [(vars(module), Swap(module, handler)) for module, handler in handlers]
+def swapped(handlers: Iterable[tuple[nn.Module, Handler]], name: str = "forward") -> Iterator[None]:
+    swaps = [(vars(module), Swap(module, handler, name)) for module, handler in handlers]
     try:
         for attributes, swap in swaps:
-            attributes["forward"] = swap
+            attributes[name] = swap
         yield
     finally:
         for attributes, swap in swaps:
             swap.handler = None
-            if attributes.get("forward") is not swap:
+            if attributes.get(name) is not swap:
                 continue
             if swap.replaced is None:
-                del attributes["forward"]
+                del attributes[name]
             else:
-                attributes["forward"] = swap.replaced
+                attributes[name] = swap.replaced

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .. import host
-from ..dispatch.outcome import Row, RunOutcome
+from ..dispatch.ledger import Account
+from ..dispatch.outcome import Journal, Row, RunOutcome
 from ..settings import Settings, shown
 
 _COMPILE_NODE = "KilnCompile"
@@ -39,19 +40,29 @@ def _run(run: RunOutcome) -> str:
     )
 
 
+def _account(account: Account) -> str:
+    line = f"  {account.title}: {account.seconds:.3g} s, "
+    if not account.compiled_s:
+        return f"{line}left alone. {account.reason}"
+    gain = "no time without Kiln to compare with"
+    if account.eager_s is not None:
+        gain = f"{account.eager_s / account.seconds:.1f}× the speed without Kiln"
+    return f"{line}{math.floor(100 * account.compiled_s / account.seconds + 1e-9)}% compiled, {gain}"
+
+
 def _table(values: Mapping[str, tuple[Any, str]]) -> str:
     return "\n".join(f"  {name} = {shown(value)} ({origin})" for name, (value, origin) in values.items())
 
 
-def _kinds_before(node_id: str) -> Iterator[str]:
-    """Of the compile nodes that this node of the running prompt depends on."""
+def _compile_nodes_before(node_id: str) -> Iterator[tuple[str, str]]:
+    """Those that this node of the running prompt depends on, each with the kind of model that its name gives."""
     nodes, ids = host.running_prompt(), [node_id]
     for each in ids:
         node = nodes.get(each, {})
         links = (str(value[0]) for value in node.get("inputs", {}).values() if isinstance(value, list) and value)
         ids += [link for link in dict.fromkeys(links) if link not in ids]
         if node.get("class_type", "").startswith(_COMPILE_NODE) and node["inputs"].get("mode") != "off":
-            yield node["class_type"].removeprefix(_COMPILE_NODE)
+            yield each, node["class_type"].removeprefix(_COMPILE_NODE)
 
 
 def last_report(runs: Sequence[RunOutcome]) -> str:
@@ -65,21 +76,24 @@ def settings_text(settings: Settings) -> Iterator[str]:
         yield "Problems\n" + "\n".join(f"  {problem}" for problem in settings.problems)
 
 
-def full_report(runs: Sequence[RunOutcome], settings: Settings, node_id: str) -> Callable[[], str]:
+def full_report(journal: Journal, settings: Settings, node_id: str) -> Callable[[], str]:
     """The runs of the current prompt, or else of the last prompt that had any. `node_id` is the report node's.
 
     It gives a function, since the text changes as the builds that those runs asked for end.
     """
-    preface = ""
+    runs, preface = list(journal.runs), ""
     if not runs:
         preface = "Nothing has run through a Kiln node yet. Connect this node after the sampler."
     elif runs[-1].prompt_id != host.prompt_id():
         preface = "Nothing ran through a Kiln node in this prompt. This is the last prompt in which something did."
-    idle = set(_kinds_before(node_id)) - {run.kind for run in runs if run.prompt_id == host.prompt_id()}
+    accounts = journal.ledger.accounts()
+    overview = "\n".join(["Models in this prompt", *map(_account, accounts)]) if accounts else ""
+    ran = {name for run in runs if run.prompt_id == host.prompt_id() for name in (run.kind, run.node_id)}
+    idle = {kind for each, kind in _compile_nodes_before(node_id) if not {each, kind} & ran}
     sections = [
-        f"Nothing ran through Kiln Compile {kind} in this prompt. Either ComfyUI had no need of the {kind}, "
-        "or another pack runs it in a way of its own, which Kiln does not compile."
+        f"Nothing ran through {f'Kiln Compile {kind}'.strip()} in this prompt. Either ComfyUI had no need of the "
+        f"{kind or 'model'}, or another pack runs it in a way of its own, which Kiln does not compile."
         for kind in sorted(idle if settings.mode != "off" else ())
     ]
     sections += settings_text(settings)
-    return lambda: "\n\n".join(filter(None, [preface, last_report(runs), *sections]))
+    return lambda: "\n\n".join(filter(None, [overview, preface, last_report(runs), *sections]))

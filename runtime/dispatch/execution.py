@@ -11,6 +11,7 @@ from ... import backends
 from ...backends.ops.attention import CALL_OPTIONS
 from ...backends.ops.opaque_call import CALL_BLOCK
 from ...backends.ops.opaque_linear import CALL_LAYERS
+from ...contract.chunk_state import call_with_state
 from ...contract.clock import synchronised_clock
 from ...contract.comparison import Comparison, all_finite, compare
 from ...contract.values import decode, encode
@@ -89,7 +90,7 @@ def run_reference(artifact: Artifact, call: Call, block: Block, eager: Forward, 
     args, kwargs = call.arguments(copies, options)
     with block.weights.looking(), FlopCounter() as counter:
         started = synchronised_clock(call.device)
-        returned: Any = eager(*args, **kwargs)
+        returned: Any = call_with_state(block.live.module, eager, args, kwargs)
         seconds = synchronised_clock(call.device) - started
     known = list(copies)
     form = encode(call.outcome(returned, args, kwargs), known)

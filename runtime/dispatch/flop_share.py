@@ -8,14 +8,17 @@ from .step import Step
 
 _REPORT_NODE = "KilnReport"
 
+StepFlops = dict[Hashable, tuple[int, int]]
+"""By workload, the FLOPs and the outermost calls of the step that was counted."""
+
 
 class FlopShare:
     """Counting slows each of torch's calls. So it takes one step of each workload, and only if a report will say it."""
 
-    def __init__(self) -> None:
+    def __init__(self, kept: StepFlops | None = None) -> None:
+        """With `kept` from earlier runs, a model whose runs have one step can be timed in that step."""
         self._is_wanted = any(node.get("class_type") == _REPORT_NODE for node in host.running_prompt().values())
-        self._per_step: dict[Hashable, tuple[int, int]] = {}
-        """The FLOPs and the outermost calls of the step that was counted."""
+        self._per_step: StepFlops = kept if kept is not None and self._is_wanted else {}
         self._compiled = self._total = 0
 
     def counter_for(self, workload: Hashable) -> FlopCounter | None:

@@ -9,6 +9,7 @@ from typing import Any
 from ..builds.progress import latest, standing
 from ..builds.request import JobRequest, State
 from ..planning.plan import Compiled, Descend
+from .ledger import Ledger
 from .tally import Tally
 
 PROBE = "a step was timed in eager, to see what compiling gains"
@@ -90,7 +91,7 @@ def rows_of(tallies: Iterable[Tally], *, falls_back: bool) -> list[Row]:
 @dataclass(frozen=True)
 class RunOutcome:
     kind: str
-    """That of the node: Model, VAE, ControlNet or WanVideo."""
+    """The name of its subject, such as Model or VAE."""
     model: str
     prompt_id: str | None
     rows: list[Row]
@@ -103,6 +104,13 @@ class RunOutcome:
     """Of whole steps, as a sentence. Empty if none could be timed."""
     steady_since: float = 0.0
     """By `time.perf_counter`, the end of the last step in which something was compared, counted or recorded."""
+    node_id: str | None = None
+
+    def share(self) -> float:
+        """Of its work that ran compiled, by FLOPs where those were counted, and otherwise by calls."""
+        compiled = sum(row.compiled_calls for row in self.rows)
+        by_calls = compiled / (compiled + sum(row.eager_calls for row in self.rows)) if compiled else 0.0
+        return by_calls if self.flop_share is None else self.flop_share
 
     def reasons(self) -> set[str]:
         """Other than failures, which have a warning of their own."""
@@ -136,6 +144,7 @@ class Journal:
         self.runs: deque[RunOutcome] = deque(maxlen=_KEPT_RUNS)
         self.calls: Counter[str] = Counter(compiled=0, eager=0)
         self.comparisons = 0
+        self.ledger = Ledger()
 
     def add(self, outcome: RunOutcome) -> None:
         for reason in outcome.reasons() - {reason for earlier in self.runs for reason in earlier.reasons()}:

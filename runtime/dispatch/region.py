@@ -9,11 +9,19 @@ from typing import Any
 from torch import nn
 
 from ...contract import Uncompilable
+from ...contract.chunk_state import ChunkState
 from .. import host
 from ..artifacts.guards import patches_attention
 from ..blocks.block import Block
 from ..blocks.call import Call, Form
-from ..blocks.regions import encloses_block, find_regions, has_other_entries, heavy_parts, is_lone_product
+from ..blocks.regions import (
+    encloses_block,
+    find_regions,
+    has_other_entries,
+    heavy_parts,
+    is_lone_product,
+    least_weights,
+)
 from ..blocks.swap import Forward, swapped
 from ..builds.failure_log import FailureLog
 from ..builds.queue import BuildQueue
@@ -22,12 +30,15 @@ from ..options import NodeOptions
 from ..planning.plan import Compiled, Descend, Eager, Settled, Wait
 from ..planning.planner import Planner
 from ..shield import Original
+from ..subjects import VAE, Subject
 from .compiled_calls import CompiledCalls, Outputs, PlannedCall
 from .flops import FlopCounter
 from .step import Step
 from .tally import Tallies, Tally
 
 _GIVES_WAY = "other code takes part in its attention"
+_LONE_LAYER = "other code calls it apart from its block, and on a GPU a lone layer gains nothing"
+_VIDEO_STARTS = "the first frames of a video would take code of their own"
 _AS_IT_IS = nullcontext()
 
 
@@ -35,6 +46,7 @@ _AS_IT_IS = nullcontext()
 class Dispatch:
     """What the regions of one run share."""
 
+    subject: Subject
     node: NodeOptions
     planner: Planner
     queue: BuildQueue
@@ -72,12 +84,18 @@ class Region:
         self._encloses_block: bool = not is_part and encloses_block(module)
         # On a GPU its artifact would call the very kernel that eager calls.
         self._pays_on_cpu_only = is_lone_product(module) and not dispatch.node.lowers_precision
+        self._may_be_walked = False
+        self._keeps_state = dispatch.subject is VAE and ChunkState.may_be_in(module)
 
     def __call__(self, forward: Original, /, *args: Any, **kwargs: Any) -> Any:
         dispatch = self._dispatch
         step, forward.is_strict = dispatch.step, dispatch.node.is_strict
         step.outermost_calls += self._is_outermost
-        if step.is_in_eager_call or (self._pays_on_cpu_only and args and not getattr(args[0], "is_cpu", True)):
+        if step.is_in_eager_call:
+            return forward(*args, **kwargs)
+        if self._pays_on_cpu_only and args and not getattr(args[0], "is_cpu", True):
+            if self._may_be_walked and not step.descents:
+                step.eager.append(dispatch.tallies.unplanned(type(self.module).__name__, Eager(_LONE_LAYER)))
             return forward(*args, **kwargs)
         if self.module._forward_pre_hooks or self.module._forward_hooks:
             step.is_repeatable = False
@@ -104,8 +122,12 @@ class Region:
             return self._weighed(tally, partial(self._eager, forward, *args, **kwargs))
         if plan.reason != _GIVES_WAY:
             dispatch.has_met_foreign_code, step.is_repeatable = True, False
-        with swapped((part.module, part) for part in self._heavy_parts()):
-            return forward(*args, **kwargs)
+        step.descents += 1
+        try:
+            with swapped((part.module, part) for part in self._heavy_parts() if not part._may_be_walked):
+                return forward(*args, **kwargs)
+        finally:
+            step.descents -= 1
 
     def _weighed(self, tally: Tally, run: Callable[[], Any]) -> Any:
         """Runs an eager call, and counts its work, by which builds are ordered."""
@@ -126,10 +148,13 @@ class Region:
         """The call's tally, if it is worth counting, and the call itself, if an artifact is to run it."""
         dispatch = self._dispatch
         try:
-            call = Call(type(self.module), args, kwargs, self._form)
+            state = ChunkState.of(self.module, kwargs) if self._keeps_state else None
+            call = Call(type(self.module), args, kwargs, self._form, state)
             self._form = call.form
             if call.form.is_light or host.is_capturing(call.device):
                 return None, None
+            if call.starts_video:
+                return dispatch.tallies.unplanned(type(self.module).__name__, Eager(_VIDEO_STARTS)), None
             block = self._current_block(call, forward)
             tally = self._tally(block, call)
         except Uncompilable as reason:
@@ -142,9 +167,18 @@ class Region:
         """Those that must be regions from the start, since a call of the block may never pass through here."""
         return self._heavy_parts() if has_other_entries(self.module) else []
 
+    def parts_of_a_walk(self) -> list["Region"]:
+        """All of them, for a model in which other code may go through a block's layers by itself."""
+        parts = [] if is_lone_product(self.module) else self._heavy_parts()
+        for part in parts:
+            part._may_be_walked = True
+        return [each for part in parts for each in (part, *part.parts_of_a_walk())]
+
     def _heavy_parts(self) -> list["Region"]:
         if self._parts is None:
-            modules = (find_regions if self._encloses_block else heavy_parts)(self.module)
+            modules = (find_regions if self._encloses_block else heavy_parts)(
+                self.module, least_weights(self._dispatch.subject)
+            )
             self._parts = [Region(self._dispatch, part, self._position, within=self) for part in modules]
         return self._parts
 

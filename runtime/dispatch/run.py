@@ -1,4 +1,4 @@
-"""One sampler run of a model under Kiln. All that refers to the model lives here, and goes when the run ends."""
+"""One run of a model under Kiln. All that refers to the model lives here, and goes when the run ends."""
 
 import logging
 import time
@@ -15,6 +15,8 @@ from .. import host
 from ..artifacts.quarantine import CrashRecorder
 from ..blocks.regions import ModelTree
 from ..blocks.swap import swapped
+from ..builds.progress import latest
+from ..builds.request import State
 from ..failure import first_line, is_device_fault
 from ..options import AUTO
 from ..planning.plan import Compiled, Eager
@@ -33,6 +35,7 @@ from .tally import Tally
 Result = TypeVar("Result")
 
 _SLOWER = "real steps were slower with it than without"
+_NOT_REPAID = "it runs once for each prompt, and has not taken long enough yet to repay a build"
 _SHORTEST_BUILDS_S = 30.0
 """A worker's start, one build and two timings."""
 
@@ -43,7 +46,8 @@ log = logging.getLogger("kiln")
 class RunHeading:
     """What a run's outcome says apart from its calls."""
 
-    kind: str
+    title: str
+    network_id: int
     model: str
     node_settings: dict[str, tuple[Any, str]]
 
@@ -59,14 +63,16 @@ class Run:
         balance: Balance,
         journal: Journal,
         shortcuts: Shortcuts | None,
+        share: FlopShare,
     ) -> None:
+        self.subject = dispatch.subject
         self._heading, self.dispatch, self._recorder = heading, dispatch, recorder
         self._judge, self._journal, self._shortcuts = judge, journal, shortcuts
         self._rotation, self._balance = rotation, balance
-        self._spent_s, self._steady_since = 0.0, 0.0
+        self._spent_s = self._steady_since = self._seconds = 0.0
         self._latest_calls: list[Tally] = []
         self._prompt_id = host.prompt_id()
-        self._share = FlopShare()
+        self._share = share
         self._tree: ModelTree | None = None
         self._regions: list[Region] = []
         self._weights_period = object()
@@ -86,6 +92,28 @@ class Run:
         Steps of one `workload` have the same sizes.
         With `keeps_weights`, ComfyUI changes no weight between this run's steps.
         """
+        if self.subject.runs_once and self.dispatch.planner.is_frugal and not self._judge.has_earned_builds():
+            return self.stand_aside(function, _NOT_REPAID, workload)
+        started, before = time.perf_counter(), self._seconds
+        try:
+            return self._run_step(model, function, workload, is_repeatable=is_repeatable, keeps_weights=keeps_weights)
+        finally:
+            self._seconds = before + time.perf_counter() - started
+
+    def has_outlived_its_builds(self) -> bool:
+        """Whether calls run uncompiled for want of builds that are done by now."""
+        awaited = [latest(tally.plan.awaited) for tally in self.dispatch.tallies if tally.plan.awaited]
+        return all(each.has_ended for each in awaited) and any(each.state is State.DONE for each in awaited)
+
+    def _run_step(
+        self,
+        model: nn.Module,
+        function: Callable[[], Result],
+        workload: Hashable,
+        *,
+        is_repeatable: bool,
+        keeps_weights: bool,
+    ) -> Result:
         dispatch, tree = self.dispatch, self._look_at(model)
         is_repeatable = is_repeatable and not foreign_code.is_on_modules([model])
         is_alone, epoch = dispatch.queue.running is None, dispatch.queue.changes
@@ -170,19 +198,22 @@ class Run:
 
     def stand_aside(self, function: Callable[[], Result], reason: str, workload: Hashable = None) -> Result:
         """Runs a step that Kiln stays out of, and counts it."""
-        result = function()
+        started, result = time.perf_counter(), function()
+        self._seconds += time.perf_counter() - started
         self._count_as_eager(reason, max(1, len(self._regions)), workload)
         return result
 
     def _look_at(self, model: nn.Module) -> ModelTree:
         """At each step, since packs inject modules when the model loads, and even between steps."""
         if self._tree is None or not self._tree.holds():
-            dispatch, self._tree = self.dispatch, ModelTree(model)
+            dispatch, self._tree = self.dispatch, ModelTree(model, self.subject)
             for gone in dispatch.kept_blocks.keys() - model.modules():
                 del dispatch.kept_blocks[gone]
             modules = self._tree.regions
             self._regions = [Region(dispatch, each, f"{at} of {len(modules)}") for at, each in enumerate(modules, 1)]
-            self._regions += [part for region in self._regions for part in region.parts_reached_otherwise()]
+            is_walked = foreign_code.is_on_modules([model, *self._tree.others])
+            parts = Region.parts_of_a_walk if is_walked else Region.parts_reached_otherwise
+            self._regions += [part for region in self._regions for part in parts(region)]
             dispatch.has_met_foreign_code |= foreign_code.is_on_modules([*self._tree.others, *modules])
         return self._tree
 
@@ -253,16 +284,20 @@ class Run:
         for name in {tally.plan.artifact.backend for tally in tallies if isinstance(tally.plan, Compiled)}:
             backends.backend(name).release_memory()
         outcome = RunOutcome(
-            heading.kind,
+            self.subject.name,
             heading.model,
             self._prompt_id,
             rows_of(tallies, falls_back=not dispatch.node.is_strict),
             heading.node_settings,
             self._shortcuts.end_run() if self._shortcuts else "",
             self._share.value(),
-            self._judge.end_run(),
+            self._judge.end_run(self._seconds),
             self._steady_since,
+            dispatch.node.node_id,
         )
+        why = outcome.summary().partition("\n")[2] or outcome.headline()
+        ledger, gain = self._journal.ledger, self._judge.gain()
+        ledger.add_run(heading.network_id, heading.title, self._seconds, outcome.share(), gain, why)
         self._balance.add(saved_s=self._judge.saved_s, spent_s=self._spent_s)
         self._journal.add(outcome)
         dispatch.queue.board.end_run(dispatch.planner.address, outcome.summary)

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ...contract.packs import MODEL_PACKAGES
 from ...contract.recording import without_collections
 from ...contract.tape import ARTIFACT, CONSTANT, Entry
 from ...contract.values import PLAIN_TENSORS, Spec, dtype_name
@@ -30,14 +31,14 @@ _OPS = frozenset(
     new_ones new_full scalar_tensor arange linspace meshgrid linear matmul mm bmm addmm baddbmm einsum outer conv1d
     conv2d conv3d convolution cudnn_convolution layer_norm group_norm rms_norm softmax mean sum amax cumsum gelu silu
     silu_ mish upsample_nearest2d upsample_nearest3d upsample_bilinear2d avg_pool2d pixel_shuffle pixel_unshuffle
-    embedding detach_ _unsafe_view unsafe_split floor_divide rsub reciprocal""".split()  # noqa: SIM905
+    embedding detach_ _unsafe_view unsafe_split floor_divide rsub reciprocal leaky_relu leaky_relu_ prelu""".split()  # noqa: SIM905
 )
 """Beside views and pointwise ops. None draws random numbers, waits for the device or lets values decide sizes."""
 _RANDOM_IF = {"dropout": 2, "scaled_dot_product_attention": 4}
 """Ops that draw random numbers only if the argument at this position is set."""
 _LARGEST_CONSTANT = 1 << 16
 _OWN_PACKAGE = __name__.rsplit(".", 3)[0]
-_WATCHED_PACKAGES = frozenset({"comfy", "comfy_kitchen"})
+_WATCHED_PACKAGES = frozenset({*MODEL_PACKAGES, "comfy_kitchen"})
 _LIBRARIES = frozenset({"torch", "einops", "comfy_aimdo", "typing_extensions", *sys.stdlib_module_names} - {"random"})
 _READS_MEMORY = frozenset({"tolist", "numpy", "data_ptr", "untyped_storage", "_to_dlpack", "_to_dlpack_versioned"})
 _ON_HOST = -1

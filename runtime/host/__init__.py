@@ -1,6 +1,7 @@
 """What differs between ComfyUI's versions? All that the runtime asks of ComfyUI goes through here."""
 
 from .allocations import follow_allocation_record, outside_allocation_record
+from .architectures import SCRATCH_ATTRIBUTES, does_nothing, equivalent_settings, upscaler_classes
 from .attention import (
     OVERRIDE,
     attention_function,
@@ -54,8 +55,10 @@ from .server import (
     Interrupt,
     address_of,
     ask_to_unload_models,
+    asks_for_node,
     check_interrupt,
     is_idle,
+    node_has_wires,
     node_texts,
     prompt_id,
     running_node,
@@ -71,6 +74,7 @@ from .versions import comfyui_folder, not_understood, version, worker_setup
 
 __all__ = [
     "OVERRIDE",
+    "SCRATCH_ATTRIBUTES",
     "CopyStream",
     "Fetch",
     "Interrupt",
@@ -82,6 +86,7 @@ __all__ = [
     "arithmetic_settings",
     "as_addition",
     "ask_to_unload_models",
+    "asks_for_node",
     "attention_function",
     "attention_is_special",
     "borrow_packed",
@@ -92,7 +97,9 @@ __all__ = [
     "check_interrupt",
     "comfyui_folder",
     "compiles_fp8",
+    "does_nothing",
     "empty_device_cache",
+    "equivalent_settings",
     "follow_allocation_record",
     "forget_streamed",
     "free_device_bytes",
@@ -115,6 +122,7 @@ __all__ = [
     "is_prefetched",
     "is_quantised_layer",
     "make_room",
+    "node_has_wires",
     "node_texts",
     "not_understood",
     "obstacle_to_cuda_graphs",
@@ -137,6 +145,7 @@ __all__ = [
     "tensor_guards",
     "title_of",
     "trim_graph_memory",
+    "upscaler_classes",
     "version",
     "weight_facts",
     "when_memory_is_short",

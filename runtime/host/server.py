@@ -12,7 +12,7 @@ Interrupt: type[BaseException] = comfy.model_management.InterruptProcessingExcep
 check_interrupt: Callable[[], None] = comfy.model_management.throw_exception_if_processing_interrupted
 
 _TAB = "kiln_tab"
-_WIRES = ("model", "guider", "vae", "control_net")
+_WIRES = ("model", "guider", "vae", "control_net", "upscale_model", "interp_model", "clip", "clip_vision")
 _KEPT_TEXTS = 256
 _texts: dict[str, str] = {}
 _texts_lock = threading.Lock()
@@ -54,6 +54,12 @@ def running_node() -> object:
     return get_executing_context()
 
 
+def node_has_wires() -> bool:
+    """Whether the running node takes anything from another. A loader does not, and runs none of what it loads."""
+    inputs = running_prompt().get(getattr(running_node(), "node_id", ""), {}).get("inputs")
+    return inputs is None or any(isinstance(value, list) for value in inputs.values())
+
+
 def address_of(node_id: str) -> str:
     """Of a node of the running prompt. Ids repeat from workflow to workflow, and workflows from tab to tab."""
     workflow, tab = _extra_text("extra_pnginfo", "workflow", "id"), _extra_text(_TAB)
@@ -65,6 +71,12 @@ def take_tab(request: Any) -> None:
     workflow = _within(request, "extra_data", "extra_pnginfo", "workflow")
     if isinstance(workflow, dict) and _TAB in workflow:
         request["extra_data"][_TAB] = workflow.pop(_TAB)
+
+
+def asks_for_node(request: Any, class_type: str) -> bool:
+    """`request` is what was posted, and may be anything."""
+    nodes = _within(request, "prompt")
+    return isinstance(nodes, dict) and any(_within(node, "class_type") == class_type for node in nodes.values())
 
 
 def title_of(model: str, node_id: str | None) -> str:
@@ -83,7 +95,7 @@ def _file_behind(node_id: str) -> str:
         if (link := next((inputs[name] for name in _WIRES if isinstance(inputs.get(name), list)), None)) is None:
             break
         node_id = str(link[0])
-    files = (value for name, value in inputs.items() if isinstance(value, str) and name.endswith(("_name", "model")))
+    files = (value for name, value in inputs.items() if isinstance(value, str) and name.endswith(("name", "model")))
     return PureWindowsPath(next(files, "")).name
 
 

@@ -31,6 +31,8 @@ class CallSite:
     address: str | None = None
     is_thorough: bool = False
     """Whether `auto` is to time all that it builds."""
+    goes_last: bool = False
+    """Whether its builds come after those of all other models."""
 
 
 class CallPlanner:
@@ -183,7 +185,8 @@ class CallPlanner:
             request.fallback = fallback.build_request(site.options, site.input_names, "")
             request.fallback.address, request.fallback.wants_timing = site.address, request.wants_timing
         site.builds[site.position] += not is_spare
-        priority = Priority.SPARE if is_spare else Priority.WAITED if self._node.waits else Priority.NEEDED
+        in_background = Priority.SPARE if site.goes_last else Priority.NEEDED
+        priority = Priority.SPARE if is_spare else Priority.WAITED if self._node.waits else in_background
         self._builds[candidate] = self._submit(request, priority)
         return self._builds[candidate]
 

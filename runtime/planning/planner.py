@@ -26,12 +26,22 @@ from .drafts import Draft, DraftFirst, draft_config, is_heavy
 
 class Planner:
     def __init__(
-        self, node: NodeOptions, settings: Settings, records: Records, queue: BuildQueue, address: str | None = None
+        self,
+        node: NodeOptions,
+        settings: Settings,
+        records: Records,
+        queue: BuildQueue,
+        address: str | None = None,
+        *,
+        goes_last: bool = False,
     ) -> None:
         self.address, self.tries_all = address, settings.try_all
         is_high_effort = node.options is not None and node.options.effort == "high"
         self.is_thorough = node.backend == AUTO and (settings.try_all or is_high_effort)
         """Whether `auto` times all that it builds, and tries rivals from the first run."""
+        self.is_frugal = node.backend == AUTO and not (node.waits or self.is_thorough or settings.mode == "cache-only")
+        """Whether a build that would not be repaid is to be left out."""
+        self._goes_last = goes_last
         self._node, self._settings, self._records, self._queue = node, settings, records, queue
         self._configs: dict[torch.device, list[BackendConfig]] = {}
         self._known_keys: defaultdict[str | None, list[Key]] = defaultdict(list)
@@ -90,6 +100,7 @@ class Planner:
             self._builds[configuration],
             self.address,
             self.is_thorough,
+            self._goes_last,
         )
         misses = self._records.library.misses if self._settings.mode == "cache-only" else None
         planner = CallPlanner(self._node, self._queue, everyone, candidates, site, misses)

@@ -6,7 +6,7 @@ see, so a baseline alone never ends compiling. That takes two steps that are run
 
 import enum
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ...contract import digest
 from ..planning.plan import Compiled
@@ -24,6 +24,8 @@ _GAIN, _LOSS, _NOTICEABLE = 1.02, 1.03, 1.05
 _SUSPICIOUS = 1.25
 """Times what the compiled blocks alone took in eager. The rest of a step needs some room too."""
 _LIKELY_GAIN_OF_RIVALS = 0.05
+_SECONDS_TO_EARN_BUILDS = 150.0
+"""Saving a fifth of this pays for a worker's start and two builds."""
 
 
 class Way(enum.Enum):
@@ -103,14 +105,29 @@ class Judge:
         """Whether one of this run's sizes has been used for so long that a little more speed is worth such builds."""
         return any(each.seconds * _LIKELY_GAIN_OF_RIVALS > build_s for each in self._seen.values())
 
-    def end_run(self) -> str:
+    def has_earned_builds(self) -> bool:
+        """Whether the model has run compiled before, or has taken so long on this machine that builds would pay."""
+        record = self._record
+        return record.seconds > _SECONDS_TO_EARN_BUILDS or any(each.seconds for each in record.workloads.values())
+
+    def end_run(self, seconds: float = 0.0) -> str:
         """Gives the speed of this run's whole steps as a sentence, or nothing if none was timed."""
+        self._record.seconds += seconds
         self._record.save()
+        return next(map(_sentence, self._timed()), "")
+
+    def gain(self) -> float | None:
+        """Of this run's sizes that have a baseline. Otherwise the least that the model had at any size."""
+        pairs = [(each.eager_s, statistics.median(each.compiled_s)) for each in self._timed() if each.eager_s]
+        if not pairs:
+            return self._least_gain() if self._with_baseline() else None
+        return sum(eager_s for eager_s, _ in pairs) / sum(compiled_s for _, compiled_s in pairs)
+
+    def _timed(self) -> Iterator[Steps]:
+        """For each of this run's workloads, the compiled steps that made the most calls."""
         for workload in self._seen.values():
-            timed = [calls for calls, steps in workload.by_calls.items() if steps.compiled_s]
-            if timed:
-                return _sentence(workload.by_calls[max(timed, key=int)])
-        return ""
+            if timed := [calls for calls, steps in workload.by_calls.items() if steps.compiled_s]:
+                yield workload.by_calls[max(timed, key=int)]
 
     def _steps(self, key: str, calls: int) -> Steps:
         return self._seen[key].by_calls.setdefault(str(calls), Steps())

@@ -54,6 +54,8 @@ class ModelRecord:
         for key, each in stored["workloads"].items() if stored.get("format") == RECORD_FORMAT else ():
             by_calls = {calls: Steps(**steps) for calls, steps in each["by_calls"].items()}
             self.workloads[key] = Workload(**{**each, "by_calls": by_calls})
+        self.seconds: float = stored.get("seconds", 0.0) if stored.get("format") == RECORD_FORMAT else 0.0
+        """Spent in all its runs, compiled or not."""
         self.due_probes: set[str] = set()
         """The workloads whose next step is to be timed uncompiled."""
         self.steps_in_doubt: Counter[str] = Counter()
@@ -72,10 +74,11 @@ class ModelRecord:
         if (outline := self._outline()) != self._saved:
             self._saved = outline
             workloads = {key: asdict(each) for key, each in self.workloads.items()}
-            self._history.note_steps(self._name, {"format": RECORD_FORMAT, "workloads": workloads})
+            note = {"format": RECORD_FORMAT, "workloads": workloads, "seconds": self.seconds}
+            self._history.note_steps(self._name, note)
 
-    def _outline(self) -> dict[str, object]:
-        return {
+    def _outline(self) -> object:
+        return int(math.log(1 + self.seconds, _NOTABLE_GROWTH)), {
             key: (
                 each.probes,
                 each.steps_to_sit_out,

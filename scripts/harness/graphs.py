@@ -85,7 +85,7 @@ def workflow(
         sampling["positive"] = _add_controlnet(graph, model, sampling["positive"], hint, controlnet)
     empty = _add_empty_latent(graph, model, sizes, batch)
 
-    main = shared if kiln is None else _add_kiln(graph, "KilnCompileModel", kiln, options, model=shared)
+    main = shared if kiln is None else add_kiln(graph, "KilnCompileModel", kiln, options, model=shared)
     sampled = _add_branch(graph, MAIN, main, after, sampling, latent=empty)
     if report:
         add_node(graph, "report", "KilnReport", value=sampled)
@@ -117,7 +117,7 @@ def vae_workflow(
     width, height = (size, size) if isinstance(size, int) else size
     graph: Graph = {}
     loaded = add_node(graph, "loader", "VAELoader", vae_name=SeededFile("vae", vae).name)
-    branches = {MAIN: loaded if kiln is None else _add_kiln(graph, "KilnCompileVAE", kiln, options, vae=loaded)}
+    branches = {MAIN: loaded if kiln is None else add_kiln(graph, "KilnCompileVAE", kiln, options, vae=loaded)}
     if plain_branch:
         branches[PLAIN] = loaded
     noise = add_node(graph, "noise", "HarnessVAENoise", vae=loaded, width=width, height=height, frames=frames)
@@ -140,7 +140,7 @@ def checkpoint_workflow(
     graph: Graph = {}
     model = add_node(graph, "loader", "CheckpointLoaderSimple", ckpt_name=checkpoint)
     if kiln is not None:
-        model = _add_kiln(graph, "KilnCompileModel", kiln, None, model=model)
+        model = add_kiln(graph, "KilnCompileModel", kiln, None, model=model)
     sampling = {
         "positive": add_node(graph, "positive", "CLIPTextEncode", clip=["loader", 1], text=prompt),
         "negative": add_node(graph, "negative", "CLIPTextEncode", clip=["loader", 1], text=""),
@@ -161,7 +161,7 @@ def _add_chain(graph: Graph, prefix: str, model: Link, nodes: Sequence[ModelNode
     return model
 
 
-def _add_kiln(
+def add_kiln(
     graph: Graph, node: str, widgets: Mapping[str, Any], options: Mapping[str, Any] | None, **source: Link
 ) -> Link:
     inputs = {**KILN_WIDGETS, **widgets}

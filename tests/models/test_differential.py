@@ -12,6 +12,8 @@ import torch
 from hypothesis import HealthCheck, settings, strategies
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
+from comfyui_kiln.runtime.subjects import MODEL
+
 from .changes import CHANGES
 
 NEWER = Path(__file__).parents[1] / "support" / "newer"
@@ -57,7 +59,7 @@ class Sampler:
         """Gives how many of them were replayed."""
         attachment, network, before = self._attachment, self.network, self.counts["replayed"]
         self._run = self._run or self._engine.start_run(
-            "Model", attachment.node, network, kept_blocks=attachment.blocks, last_model=attachment.last_model
+            MODEL, attachment.node, network, kept_blocks=attachment.blocks, last_model=attachment.last_model
         )
         for _ in range(count):
             x, time = torch.randn(1, 8, 256, generator=self._random), torch.rand(1, generator=self._random)

@@ -60,12 +60,13 @@ class Ran:
 def run(engine):
     """Runs a block for two steps, the second of which has no comparison, and asserts eager's result in both."""
     from comfyui_kiln.runtime.options import NodeOptions
+    from comfyui_kiln.runtime.subjects import MODEL
 
     def two_steps(block, x=X, *rest, tolerance=1e-4):
         model, before = nn.ModuleList([block]), engine.library.compiles
         with torch.inference_mode():
             expected = block(x.clone(), *rest)
-            run = engine.start_run("Model", NodeOptions("inductor", "wait"), model)
+            run = engine.start_run(MODEL, NodeOptions("inductor", "wait"), model)
             for _ in range(2):
                 torch.testing.assert_close(
                     run.run_step(model, lambda: block(x.clone(), *rest)), expected, atol=tolerance, rtol=tolerance
@@ -278,11 +279,12 @@ def test_kilns_pause_and_those_of_others_do_not_end_each_other(comfyui, record):
 def test_a_closed_engine_leaves_no_thread_process_or_scratch(blocks, tmp_path, monkeypatch):
     from comfyui_kiln.runtime.engine import Engine
     from comfyui_kiln.runtime.options import NodeOptions
+    from comfyui_kiln.runtime.subjects import MODEL
 
     monkeypatch.setenv("KILN_TEMP_DIR", str(tmp_path / "temp"))
     threads, engine, model = set(threading.enumerate()), Engine(tmp_path), nn.ModuleList([seeded(blocks.Switched())])
     with torch.inference_mode():
-        engine.start_run("Model", NodeOptions("inductor"), model).run_step(model, lambda: model[0](X, {}))
+        engine.start_run(MODEL, NodeOptions("inductor"), model).run_step(model, lambda: model[0](X, {}))
     pid = wait_for(lambda: engine.jobs.all()[0].pid)
     engine.close()
     assert [job.state for job in engine.jobs.all()] == ["cancelled"]

@@ -62,11 +62,12 @@ def test_a_single_block_is_compiled_with_the_layers_around_it(find_regions):
 def test_a_lone_product_is_left_alone_off_the_cpu(comfyui, tmp_path, monkeypatch, device, precision, is_region):
     from comfyui_kiln.runtime.engine import Engine
     from comfyui_kiln.runtime.options import NodeOptions, Options
+    from comfyui_kiln.runtime.subjects import MODEL
 
     monkeypatch.setenv("KILN_MODE", "cache-only")
     layer, engine = nn.Linear(256, 256, device=device), Engine(tmp_path)
     model = nn.ModuleList([layer])
-    run = engine.start_run("Model", NodeOptions("inductor", options=Options(precision=precision)), model)
+    run = engine.start_run(MODEL, NodeOptions("inductor", options=Options(precision=precision)), model)
     with torch.no_grad():
         assert run.run_step(model, lambda: layer(torch.ones(1, 2, 256, device=device))).shape == (1, 2, 256)
     run.finish()

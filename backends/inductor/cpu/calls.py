@@ -56,8 +56,16 @@ def _with_dense_rows(tensor: torch.Tensor) -> torch.Tensor:
 def convolved_size(
     image: torch.Tensor, weight: torch.Tensor, stride: Sequence[int], padding: Sequence[int]
 ) -> tuple[int, ...]:
-    sides = ((image.shape[2 + i] + 2 * padding[i] - weight.shape[2 + i]) // stride[i] + 1 for i in range(2))
-    return (image.shape[0], weight.shape[0], *sides)
+    """`stride` and `padding` are those of the last two axes. A video's frames have a stride of 1 and no padding."""
+    sides = ((image.shape[i] + 2 * padding[i] - weight.shape[i]) // stride[i] + 1 for i in (-2, -1))
+    frames = [image.shape[2] - weight.shape[2] + 1] if len(weight.shape) == 5 else []
+    return (image.shape[0], weight.shape[0], *frames, *sides)
+
+
+def suits_winograd(weight: Sequence[int], stride: Sequence[int], padding: Sequence[int]) -> bool:
+    """`weight` is its shape."""
+    is_plain = (*weight[-2:], *stride) == (3, 3, 1, 1) and max(padding) <= 1
+    return is_plain and math.prod(weight[1:-2]) >= _FEWEST_WINOGRAD_INPUTS
 
 
 class Kernels:
@@ -98,12 +106,11 @@ class Kernels:
         padding: Sequence[int],
     ) -> torch.Tensor:
         out = self._empty(convolved_size(image, weight, stride, padding), image.dtype)
-        geometry = (*weight.shape[2:], *stride, *padding)
-        suits_winograd = (
-            geometry[:4] == (3, 3, 1, 1) and max(padding) <= 1 and weight.shape[1] >= _FEWEST_WINOGRAD_INPUTS
-        )
-        name = "kiln_winograd" if suits_winograd else "kiln_convolution"
-        self._fill(name, out, *_layer_data(out, image, weight, bias), *image.shape, *out.shape[1:], *geometry)
+        frames, depth = (out.shape[2], weight.shape[2]) if len(weight.shape) == 5 else (1, 1)
+        sizes = image.shape[0] * frames, image.shape[1] * depth, *image.shape[-2:], out.shape[1], *out.shape[-2:]
+        geometry = (*weight.shape[-2:], *stride, *padding, frames, depth)
+        name = "kiln_winograd" if suits_winograd(weight.shape, stride, padding) else "kiln_convolution"
+        self._fill(name, out, *_layer_data(out, image, weight, bias), *sizes, *geometry)
         return out
 
     def attention(

@@ -13,7 +13,7 @@ from ...ops.int8 import int8_linear
 from ...ops.packed_linear import packed_linear
 from ..processor import Processor
 from . import ops
-from .calls import COMPUTE_TYPES, LONGEST_STRIDE, STORAGE_TYPES
+from .calls import COMPUTE_TYPES, LONGEST_STRIDE, STORAGE_TYPES, suits_winograd
 
 aten = torch.ops.aten
 
@@ -89,19 +89,25 @@ def _packed_linear(node: Node, processor: Processor) -> Node | None:
 
 
 def _per_axis(values: list[int]) -> list[int]:
-    return [values[0], values[-1]]
+    """Of the last two axes. One value stands for all."""
+    return [*values, *values][-2:]
 
 
 def _convolution(node: Node, processor: Processor) -> Node | None:
     arguments = _arguments(node)
     if arguments["groups"] != 1 or set(arguments["dilation"]) != {1} or max(arguments["stride"]) > LONGEST_STRIDE:
         return None
-    if _value(node).ndim != 4 or not _is_plain_layer(arguments, 4):
+    is_video = node.target is aten.conv3d.default
+    if _value(node).ndim != 4 + is_video or not _is_plain_layer(arguments, 4 + is_video):
         return None
     geometry = _per_axis(arguments["stride"]), _per_axis(arguments["padding"])
+    takes_each_frame = (arguments["stride"][0], arguments["padding"][0]) == (1, 0)
+    if is_video and not (takes_each_frame and suits_winograd(_value(arguments["weight"]).shape, *geometry)):
+        return None
     result = node.graph.call_function(ops.convolution, (*_layer_operands(arguments), *geometry))
     if not _value(node).is_contiguous():  # a later view may rely on the layout
-        return node.graph.call_function(aten.contiguous.default, (result,), {"memory_format": torch.channels_last})
+        layout = torch.channels_last_3d if is_video else torch.channels_last
+        return node.graph.call_function(aten.contiguous.default, (result,), {"memory_format": layout})
     return result
 
 
@@ -155,13 +161,13 @@ _REWRITES: dict[str, tuple[Collection[torch._ops.OpOverload], Callable[[Node, Pr
     "linear": ([aten.linear.default], _linear),
     "packed_linear": ([packed_linear], _packed_linear),
     "int8_linear": ([int8_linear], _int8_linear),
-    "convolution": ([aten.conv2d.default], _convolution),
+    "convolution": ([aten.conv2d.default, aten.conv3d.default], _convolution),
     "attention": ([attention], _attention),
     "gelu": ([aten.gelu.default], _gelu),
     "widen": ([aten.linear.default, aten.conv1d.default, aten.conv2d.default, aten.conv3d.default, attention], _widen),
 }
 
-_READERS = (aten.linear.default, int8_linear, aten.conv2d.default, aten._to_copy.default)
+_READERS = (aten.linear.default, int8_linear, aten.conv2d.default, aten.conv3d.default, aten._to_copy.default)
 
 
 def rewrite(module: GraphModule, names: Collection[str], processor: Processor) -> bool:

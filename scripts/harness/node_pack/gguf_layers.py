@@ -23,7 +23,7 @@ _Format = enum.Enum("_Format", ["Q4_K"])
 @functools.cache
 def _unpacker() -> Any:
     """By location, as a server may have no Kiln. A test holds this function to GGUF's own library."""
-    return runpy.run_path(str(Path(os.environ["HARNESS_PACK_ROOT"]) / "backends" / "gguf_blocks.py"))["unpack"]
+    return runpy.run_path(str(Path(os.environ["HARNESS_PACK_ROOT"]) / "backends" / "ops" / "gguf_blocks.py"))["unpack"]
 
 
 class _Packed(torch.Tensor):

@@ -8,6 +8,18 @@ struct Convolution {
   Data out, input, weight, bias;
   Index batch, inputs, height, width, outputs, out_height, out_width;
   Index kernel_height, kernel_width, stride_y, stride_x, padding_y, padding_x;
+  // Only Winograd's kernel takes a video. Each output frame is then an item of the batch, and each of the `depth` input
+  // frames that it is made from counts among its `inputs`.
+  Index out_frames, depth;
+
+  Data input_plane(Index item, Index channel) const {
+    const Index video = item / out_frames, frame = item % out_frames + channel % depth;
+    return input + ((video * inputs + channel) / depth * (out_frames + depth - 1) + frame) * height * width;
+  }
+  Index output_step() const { return out_frames * out_height * out_width; }
+  Data output_plane(Index item, Index channel) const {
+    return out + (item / out_frames * outputs + channel) * output_step() + item % out_frames * out_height * out_width;
+  }
 };
 
 // What one weight of a filter is multiplied by, for `count` output pixels from `pixel` on.

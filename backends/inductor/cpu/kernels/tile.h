@@ -34,13 +34,13 @@ struct Left {
 
 enum class Word { ONE_FLOAT, PAIR, INTEGERS };
 
-template <int ROWS, Word WORD>
+template <int ROWS, Word WORD, int VECTORS>
 NOINLINE void multiply_tile(float* sums, const Left& left, const float* panel, Index depth, bool accumulate) {
-  Vector tile[ROWS][PANEL_VECTORS];
+  Vector tile[ROWS][VECTORS];
   const float* words = left.words;
   const Index row_step = left.row_step, depth_step = left.depth_step;
   UNROLL for (int row = 0; row < ROWS; row++) {
-    UNROLL for (int i = 0; i < PANEL_VECTORS; i++) tile[row][i] = splat(0);
+    UNROLL for (int i = 0; i < VECTORS; i++) tile[row][i] = splat(0);
   }
   const Index run = left.ahead ? CACHE_LINE_WORDS : depth;
   for (Index done = 0; done < depth; done += run) {
@@ -53,11 +53,11 @@ NOINLINE void multiply_tile(float* sums, const Left& left, const float* panel, I
     }
     for (const float* end = panel + smaller(run, depth - done) * PANEL; panel < end;
          panel += PANEL, words += depth_step) {
-      Vector right[PANEL_VECTORS];
-      UNROLL for (int i = 0; i < PANEL_VECTORS; i++) right[i] = load(panel + i * LANES);
+      Vector right[VECTORS];
+      UNROLL for (int i = 0; i < VECTORS; i++) right[i] = load(panel + i * LANES);
       UNROLL for (int row = 0; row < ROWS; row++) {
         const Vector word = splat(words[row * row_step]);
-        UNROLL for (int i = 0; i < PANEL_VECTORS; i++) {
+        UNROLL for (int i = 0; i < VECTORS; i++) {
 #ifdef KILN_BF16
           if (WORD == Word::PAIR) tile[row][i] = multiply_add_pairs(word, right[i], tile[row][i]);
 #endif
@@ -68,7 +68,7 @@ NOINLINE void multiply_tile(float* sums, const Left& left, const float* panel, I
     }
   }
   UNROLL for (int row = 0; row < ROWS; row++) {
-    UNROLL for (int i = 0; i < PANEL_VECTORS; i++) {
+    UNROLL for (int i = 0; i < VECTORS; i++) {
       float* sum = sums + row * PANEL + i * LANES;
       if (!accumulate)
         store(sum, tile[row][i]);
@@ -78,11 +78,13 @@ NOINLINE void multiply_tile(float* sums, const Left& left, const float* panel, I
   }
 }
 
-template <Word WORD>
-INLINE void multiply_tiles(float* sums, Left left, Index rows, const float* panel, Index depth, bool accumulate) {
+// Only the first VECTORS of each row of the panel are multiplied.
+template <Word WORD, int VECTORS = PANEL_VECTORS>
+static void multiply_tiles(float* sums, Left left, Index rows, const float* panel, Index depth, bool accumulate) {
   using Tile = void (*)(float*, const Left&, const float*, Index, bool);
-  static constexpr Tile tiles[] = {multiply_tile<1, WORD>, multiply_tile<2, WORD>, multiply_tile<3, WORD>,
-                                   multiply_tile<4, WORD>, multiply_tile<5, WORD>, multiply_tile<6, WORD>};
+  static constexpr Tile tiles[] = {multiply_tile<1, WORD, VECTORS>, multiply_tile<2, WORD, VECTORS>,
+                                   multiply_tile<3, WORD, VECTORS>, multiply_tile<4, WORD, VECTORS>,
+                                   multiply_tile<5, WORD, VECTORS>, multiply_tile<6, WORD, VECTORS>};
   while (rows > 0) {
     // A tile of one or two rows has too few sums to hide the latency of each.
     const Index taken = rows == TILE_ROWS + 1 || rows == TILE_ROWS + 2 ? 4 : smaller(rows, TILE_ROWS);

@@ -68,7 +68,9 @@ INLINE Index plane_size(Index floats) { return round_up(floats, 32) + 16; }
 NOINLINE void transform_strip(float* to, Index plane, const Convolution& p, const Strip& strip, Index channel) {
   alignas(64) float rows[LANES][STRIP_WIDTH], pixels[6][STRIP_WIDTH][LANES], half_done[6][6][LANES];
   const Index x = strip.x - p.padding_x, width = 4 * strip.patches + 2, channels = smaller(LANES, p.inputs - channel);
-  const Index first = larger(x, 0), count = smaller(x + width, p.width) - first, area = p.height * p.width;
+  const Index first = larger(x, 0), count = smaller(x + width, p.width) - first;
+  Data planes[LANES];
+  for (Index i = 0; i < channels; i++) planes[i] = p.input_plane(strip.item, channel + i);
   clear(rows[0], LANES * STRIP_WIDTH);
   for (Index row = 0; row < 6; row++) {
     const Index y = strip.y - p.padding_y + row;
@@ -76,10 +78,10 @@ NOINLINE void transform_strip(float* to, Index plane, const Convolution& p, cons
       clear(pixels[row][0], width * LANES);
       continue;
     }
-    const Data from = p.input + (strip.item * p.inputs + channel) * area + y * p.width + first;
     for (Index i = 0; i < channels; i++) {
-      prefetch_run(from + i * area + p.width, count);
-      read_floats(rows[i] + first - x, from + i * area, count);
+      const Data from = planes[i] + y * p.width + first;
+      prefetch_run(from + p.width, count);
+      read_floats(rows[i] + first - x, from, count);
     }
     for (Index i = 0; i < width; i += LANES) transpose(pixels[row][i], LANES, rows[0] + i, STRIP_WIDTH);
   }
@@ -91,11 +93,11 @@ NOINLINE void transform_strip(float* to, Index plane, const Convolution& p, cons
 }
 
 // Writes to[point][channel][PANEL] for one row of six points, which is as much as stays in the L2 cache.
-NOINLINE void transform_filters(float* to, Index plane, const float* packed, Index channels, Index row) {
+NOINLINE void transform_filters(float* to, Index plane, const float* packed, Index channels, Index outputs, Index row) {
   const Vector top = splat(FILTER_MATRIX[row][0]), middle = splat(FILTER_MATRIX[row][1]),
                bottom = splat(FILTER_MATRIX[row][2]);
   for (Index channel = 0; channel < channels; channel++, packed += 9 * PANEL, to += PANEL) {
-    UNROLL for (int lane = 0; lane < PANEL; lane += LANES) {
+    for (int lane = 0; lane < round_up(outputs, PANEL / 2); lane += LANES) {
       Vector g[3];
       UNROLL for (int i = 0; i < 3; i++) {
         const float* column = packed + i * PANEL + lane;
@@ -146,7 +148,7 @@ INLINE bool is_drowned(const float* pixels, Index rows, Index columns, Index cha
 NOINLINE void write_strip(const float* sums, Index plane, const Convolution& p, const Strip& strip, Index channel,
                           bool* drowned) {
   alignas(64) float rows[LANES][STRIP_WIDTH], pixels[4][STRIP_WIDTH][LANES], half_done[4][6][LANES], bias[LANES];
-  const Index channels = smaller(LANES, p.outputs - channel), area = p.out_height * p.out_width;
+  const Index channels = smaller(LANES, p.outputs - channel), area = p.output_step();
   const Index count = smaller(4 * strip.patches, p.out_width - strip.x), height = smaller(4, p.out_height - strip.y);
   read_optional(bias, p.bias, channel, channels);
   for (Index patch = 0; patch < strip.patches; patch++, sums += PANEL) {
@@ -157,7 +159,7 @@ NOINLINE void write_strip(const float* sums, Index plane, const Convolution& p, 
   }
   for (Index row = 0; row < height; row++) {
     for (Index i = 0; i < count; i += LANES) transpose(rows[0] + i, STRIP_WIDTH, pixels[row][i], LANES);
-    const Data to = p.out + (strip.item * p.outputs + channel) * area + (strip.y + row) * p.out_width + strip.x;
+    const Data to = p.output_plane(strip.item, channel) + (strip.y + row) * p.out_width + strip.x;
     for (Index i = 0; i < channels; i++) write_floats(to + i * area, rows[i], count);
   }
 }
@@ -192,7 +194,7 @@ NOINLINE void transform_chunk(float* to, const Convolution& p, const Chunks& chu
 INLINE void read_windows(float* to, const Convolution& p, const Strip& strip, Index channel) {
   float pixels[6][2 * LANES] = {};
   const Index x = strip.x - p.padding_x, first = larger(x, 0), count = smaller(x + 6, p.width) - first;
-  const Data from = p.input + (strip.item * p.inputs + channel) * p.height * p.width + first;
+  const Data from = p.input_plane(strip.item, channel) + first;
   for (Index row = 0, y = strip.y - p.padding_y; row < 6; row++, y++)
     if (y >= 0 && y < p.height) read_floats(pixels[row] + first - x, from + y * p.width, count);
   for (Index tap = 0; tap < 9; tap++)
@@ -203,7 +205,7 @@ INLINE void read_windows(float* to, const Convolution& p, const Strip& strip, In
 NOINLINE void redo_patches(const Convolution& p, const Strip* patches, Index count, Index output, float* sums,
                            float* packed) {
   alignas(64) float windows[CHANNEL_BLOCK * 9 * 16], bias[PANEL], run[LANES] = {};
-  const Index outputs = smaller(PANEL, p.outputs - output), area = p.out_height * p.out_width;
+  const Index outputs = smaller(PANEL, p.outputs - output), area = p.output_step();
   for (Index channel = 0; channel < p.inputs; channel += CHANNEL_BLOCK) {
     const Index channels = smaller(CHANNEL_BLOCK, p.inputs - channel);
     pack_transposed(packed, p.weight + (output * p.inputs + channel) * 9, p.inputs * 9, outputs, channels * 9, false);
@@ -214,7 +216,7 @@ NOINLINE void redo_patches(const Convolution& p, const Strip* patches, Index cou
   }
   read_optional(bias, p.bias, output, outputs);
   for (const Strip* patch = patches; patch < patches + count; patch++, sums += 16 * PANEL) {
-    const Data to = p.out + (patch->item * p.outputs + output) * area + patch->y * p.out_width + patch->x;
+    const Data to = p.output_plane(patch->item, output) + patch->y * p.out_width + patch->x;
     for (Index i = 0; i < outputs; i++) {
       for (Index row = 0; row < smaller(4, p.out_height - patch->y); row++) {
         for (Index column = 0; column < 4; column++) run[column] = sums[(4 * row + column) * PANEL + i] + bias[i];
@@ -229,6 +231,8 @@ NOINLINE void convolve_chunk(const float* inputs, const Convolution& p, const Ch
                              float* workspace) {
   float *sums = workspace, *filters = sums + POINTS * chunks.sum_plane, *packed = filters + 6 * chunks.filter_plane;
   const Index end = smaller(first + chunks.size, chunks.patches), outputs = smaller(PANEL, p.outputs - output);
+  const auto multiply_panel =
+      outputs > PANEL / 2 ? multiply_tiles<Word::ONE_FLOAT> : multiply_tiles<Word::ONE_FLOAT, PANEL_VECTORS / 2>;
   for (Index channel = 0; channel < p.inputs; channel += CHANNEL_BLOCK) {
     const Index channels = smaller(CHANNEL_BLOCK, p.inputs - channel);
     const Data weight = p.weight + (output * p.inputs + channel) * 9;
@@ -237,10 +241,10 @@ NOINLINE void convolve_chunk(const float* inputs, const Convolution& p, const Ch
     for (Index point = 0; point < POINTS; point++, inputs += chunks.input_plane) {
       for (Index row = point; row < outputs; row += POINTS)
         prefetch_run(weight + (row * p.inputs + channels) * 9, next_count);
-      if (point % 6 == 0) transform_filters(filters, chunks.filter_plane, packed, channels, point / 6);
+      if (point % 6 == 0) transform_filters(filters, chunks.filter_plane, packed, channels, outputs, point / 6);
       const Left left = {inputs, CHANNEL_BLOCK, 1, 4 * TILE_ROWS * CHANNEL_BLOCK};
-      multiply(sums + point * chunks.sum_plane, left, end - first, filters + point % 6 * chunks.filter_plane, channels,
-               channel > 0, false);
+      multiply_panel(sums + point * chunks.sum_plane, left, end - first, filters + point % 6 * chunks.filter_plane,
+                     channels, channel > 0);
     }
   }
   bool drowned[CHUNK_PATCHES] = {};
