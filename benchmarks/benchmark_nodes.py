@@ -1,23 +1,22 @@
-"""A node pack for the benchmark's servers: the times of whole prompts, the OpenVINO peer and the matmul peak."""
+"""A node pack for the benchmark's servers: the times of whole prompts, the peers and the matmul peak."""
 
-import functools
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import execution
-import nodes
 import torch
 from aiohttp import web
 from comfy.model_management import get_torch_device
-from comfy_execution.utils import get_executing_context
 from server import PromptServer
 from torch._decomp import get_decompositions
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 _OPENVINO_TYPES = {torch.float32: "f32", torch.bfloat16: "bf16"}
 _PEAK_SIZES = {"cpu": 2048, "cuda": 8192}
+_TIMED_NODES = ("main_sampler", "main_vae", "main_use")
 # By prompt id, then "prompt" or "run".
 _seconds: defaultdict[str, dict[str, float]] = defaultdict(dict)
 
@@ -28,23 +27,24 @@ def _now() -> float:
     return time.perf_counter()
 
 
-def _time_method(owner: type, name: str, label: str, prompt_id: Callable[..., str]) -> None:
-    """`prompt_id` is given the method's positional arguments."""
-    method = getattr(owner, name)
-
-    @functools.wraps(method)
-    def timed(*arguments: Any, **keywords: Any) -> Any:
-        started = _now()
-        result = method(*arguments, **keywords)
-        _seconds[prompt_id(*arguments)][label] = _now() - started
-        return result
-
-    setattr(owner, name, timed)
+_execute, _run_node = execution.PromptExecutor.execute, execution.get_output_data
 
 
-_time_method(execution.PromptExecutor, "execute", "prompt", lambda executor, prompt, prompt_id, *_: prompt_id)
-for _node in (nodes.KSampler, nodes.VAEDecode):
-    _time_method(_node, _node.FUNCTION, "run", lambda *_: get_executing_context().prompt_id)
+def _timed_execute(executor: Any, prompt: Any, prompt_id: str, *arguments: Any, **keywords: Any) -> None:
+    started = _now()
+    _execute(executor, prompt, prompt_id, *arguments, **keywords)
+    _seconds[prompt_id]["prompt"] = _now() - started
+
+
+async def _timed_node(prompt_id: str, node_id: str, *arguments: Any, **keywords: Any) -> Any:
+    started = _now()
+    result = await _run_node(prompt_id, node_id, *arguments, **keywords)
+    if node_id in _TIMED_NODES:
+        _seconds[prompt_id]["run"] = _now() - started
+    return result
+
+
+execution.PromptExecutor.execute, execution.get_output_data = _timed_execute, _timed_node
 
 
 @PromptServer.instance.routes.get("/benchmark/seconds/{prompt_id}")
@@ -52,22 +52,37 @@ async def _get_seconds(request: web.Request) -> web.Response:
     return web.json_response(_seconds[request.match_info["prompt_id"]])
 
 
-class _WholeModel(torch.nn.Module):
-    """The diffusion model as a function of its tensor arguments alone."""
+class _OfTensors(torch.nn.Module):
+    """One call of a network's method, as a function from its tensor arguments to its tensor results."""
 
-    def __init__(self, model: torch.nn.Module, names: list[str], others: dict[str, Any]) -> None:
+    def __init__(self, network: torch.nn.Module, method: Callable[..., Any], call: tuple[Any, Any]) -> None:
         super().__init__()
-        self.model, self._names, self._others = model, names, others
+        self.network, self._method, self._call = network, method, call
+        self._result: list[Any] = []
 
-    def forward(self, x: torch.Tensor, timestep: torch.Tensor, *tensors: torch.Tensor) -> Any:
-        keywords = {**self._others, **dict(zip(self._names, tensors, strict=True)), "transformer_options": {}}
-        return type(self.model).forward(self.model, x, timestep, **keywords)
+    def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        args, kwargs = _with_tensors(self._call, tensors)
+        result = self._method(*args, **kwargs)
+        self._result[:] = [tree_map_only(torch.Tensor, lambda each: torch.empty(0, dtype=each.dtype), result)]
+        return _tensors(result)
+
+    def result_from(self, tensors: Iterable[torch.Tensor]) -> Any:
+        return _with_tensors(self._result[0], tensors)
 
 
-def _convert(whole: _WholeModel, inputs: list[torch.Tensor]) -> Callable[[list[torch.Tensor]], torch.Tensor]:
+def _tensors(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if torch.is_tensor(leaf)]
+
+
+def _with_tensors(value: Any, tensors: Iterable[torch.Tensor]) -> Any:
+    supply = iter(tensors)
+    return tree_map_only(torch.Tensor, lambda old: next(supply).to(old.dtype), value)
+
+
+def _convert(whole: _OfTensors, inputs: list[torch.Tensor]) -> Callable[[list[torch.Tensor]], Any]:
     import openvino
 
-    dtype = inputs[0].dtype
+    dtype = next(tensor.dtype for tensor in inputs if tensor.is_floating_point())
     whole.requires_grad_(False)
     with torch.inference_mode(False), torch.no_grad():
         exported = torch.export.export(whole, tuple(tensor.clone() for tensor in inputs), strict=False)
@@ -78,17 +93,33 @@ def _convert(whole: _WholeModel, inputs: list[torch.Tensor]) -> Callable[[list[t
     ends = openvino.preprocess.PrePostProcessor(converted)
     for index in range(len(inputs)):
         ends.input(index).tensor().set_element_type(openvino.Type.f32)
-    ends.output(0).tensor().set_element_type(openvino.Type.f32)
+    for index in range(len(converted.outputs)):
+        ends.output(index).tensor().set_element_type(openvino.Type.f32)
     model = ends.build()
     model.reshape({index: list(tensor.shape) for index, tensor in enumerate(inputs)})
     hints = {"INFERENCE_PRECISION_HINT": _OPENVINO_TYPES[dtype], "PERFORMANCE_HINT": "LATENCY"}
     compiled = openvino.Core().compile_model(model, "CPU", hints)
-    return lambda tensors: torch.from_numpy(compiled([tensor.float().numpy() for tensor in tensors])[0]).to(dtype)
+    return lambda tensors: whole.result_from(
+        map(torch.from_numpy, compiled([tensor.float().numpy() for tensor in tensors]).values())
+    )
+
+
+def _through_openvino(network: torch.nn.Module, method: Callable[..., Any]) -> Callable[..., Any]:
+    """The whole method with its weights baked in, converted once for each size."""
+    programs = {}
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if "transformer_options" in kwargs:
+            kwargs["transformer_options"] = {}
+        inputs = _tensors((args, kwargs))
+        if (sizes := tuple(tensor.shape for tensor in inputs)) not in programs:
+            programs[sizes] = _convert(_OfTensors(network, method, (args, kwargs)), inputs)
+        return programs[sizes](inputs)
+
+    return call
 
 
 class OpenVINO:
-    """The whole model with its weights baked in, converted once for each size."""
-
     CATEGORY = "benchmark"
     FUNCTION = "patch"
     RETURN_TYPES = ("MODEL",)
@@ -98,18 +129,41 @@ class OpenVINO:
         return {"required": {"model": ("MODEL",)}}
 
     def patch(self, model: Any) -> tuple[Any]:
-        network, programs = model.model.diffusion_model, {}
-
-        def forward(x: torch.Tensor, timestep: torch.Tensor, **keywords: Any) -> torch.Tensor:
-            names = [name for name, value in keywords.items() if torch.is_tensor(value)]
-            inputs = [x, timestep, *(keywords.pop(name) for name in names)]
-            if x.shape not in programs:
-                programs[x.shape] = _convert(_WholeModel(network, names, keywords), inputs)
-            return programs[x.shape](inputs)
-
-        patched = model.clone()
-        patched.add_object_patch("diffusion_model.forward", forward)
+        network, patched = model.model.diffusion_model, model.clone()
+        patched.add_object_patch("diffusion_model.forward", _through_openvino(network, network.forward))
         return (patched,)
+
+
+class _AnyType(str):
+    def __ne__(self, other: object) -> bool:
+        return False
+
+
+class Peer:
+    """torch.compile or OpenVINO, where core has no node. It changes the model, so it needs a server of its own."""
+
+    CATEGORY = "benchmark"
+    FUNCTION = "patch"
+    RETURN_TYPES = (_AnyType("*"),)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        return {"required": {"model": cls.RETURN_TYPES, "peer": (["core", "openvino"],)}}
+
+    def patch(self, model: Any, peer: str) -> tuple[Any]:
+        name = "forward"
+        if hasattr(model, "first_stage_model"):
+            network, name = model.first_stage_model, "decode"
+            # Dynamo would unroll the loop over a video's chunks.
+            if peer == "core" and hasattr(network, "decoder"):
+                network, name = network.decoder, "forward"
+        elif hasattr(model, "cond_stage_model"):
+            network = model.cond_stage_model.clip_l.transformer
+        else:
+            network = getattr(model, "control_model", None) or model.model
+        method = getattr(network, name)
+        setattr(network, name, torch.compile(method) if peer == "core" else _through_openvino(network, method))
+        return (model,)
 
 
 def _matmul_peak(dtype: torch.dtype) -> float:
@@ -136,4 +190,4 @@ async def _peak(request: web.Request) -> web.Response:
     return web.json_response(_matmul_peak(dtype))
 
 
-NODE_CLASS_MAPPINGS = {"BenchmarkOpenVINO": OpenVINO}
+NODE_CLASS_MAPPINGS = {"BenchmarkOpenVINO": OpenVINO, "BenchmarkPeer": Peer}

@@ -102,6 +102,9 @@ class Case:
     times_starts: bool = False
     """Whether to time the first picture after a restart and at a new size too."""
     is_vae: bool = False
+    is_network: bool = False
+    """Whether `model` names one of the harness's upscalers, interpolators or encoders."""
+    has_controlnet: bool = False
     weight_dtype: str = "default"
     """The loader's widget. Any other is for a GPU."""
     packing: str | None = None
@@ -111,10 +114,16 @@ class Case:
     has_one_thread: bool = False
     is_mocked: bool = False
     """It runs on the mock card with kernels that do nothing, so all of its time is the host's."""
+    is_optional: bool = False
+    """It needs a newer ComfyUI than the pinned one."""
 
     @property
     def runs_only_when_named(self) -> bool:
-        return self.is_mocked or self.published is not None
+        return self.is_mocked or self.is_optional or self.published is not None
+
+    @property
+    def has_sampler(self) -> bool:
+        return not (self.is_vae or self.is_network)
 
     @property
     def published_model(self) -> Published:
@@ -125,6 +134,8 @@ class Case:
     def with_test_model(self) -> "Case":
         if self.published is None:
             return replace(self, model=self.test_model)
+        if self.is_network:
+            return replace(self, model=self.test_model, size=64)
         tiny = Published(f"Tiny {self.published.title}", f"tiny-{self.published.architecture}", 0.0, 0.15)
         return replace(self, published=tiny, size=64, steps=4, tokens=16, frames=self.frames and 5)
 
@@ -139,7 +150,8 @@ class Case:
         if self.packing and keeps_on_card:
             # A card multiplies these files in the precision that ComfyUI chooses.
             return ["--use-pytorch-cross-attention", "--highvram"]
-        precision = f"--{self.precision}-{'vae' if self.is_vae else 'unet'}"
+        part = "vae" if self.is_vae else "text-enc" if self.is_network else "unet"
+        precision = f"--{self.precision}-{part}"
         return ["--use-pytorch-cross-attention", precision, *["--highvram"] * keeps_on_card]
 
     def model_nodes(self, *, on_gpu: bool) -> list[tuple[str, dict[str, Any]]]:
@@ -159,6 +171,30 @@ def _wan(title: str, weights_gb: float, working_gb: float = 1.2) -> Case:
     return replace(_published("wan", Published(title, "wan", weights_gb, working_gb), 480, 7, tokens=512), frames=33)
 
 
+def _network(model: str, test_model: str, size: int, **more: Any) -> Case:
+    return Case(model, test_model, "fp32", (DEFAULTS, CORE, "openvino"), size=size, steps=1, is_network=True, **more)
+
+
+def _published_network(title: str, case: Case, size: int, working_gb: float) -> Case:
+    published = Published(title, case.model, 0.1, working_gb)
+    return replace(case, precision=None, visitors=(INDUCTOR, CORE), kiln=DEFAULTS, size=size, published=published)
+
+
+def _vae(model: str, **more: Any) -> Case:
+    visitors = (CORE, "openvino", "iree", "tensorrt")
+    return Case(model, model, "fp32", visitors, steps=1, is_vae=True, has_convolutions=True, **more)
+
+
+_NETWORKS = {
+    "esrgan": _network("esrgan-full", "esrgan", 128),
+    "swinir": _network("swinir-full", "swinir", 128),
+    "rife": _network("rife", "rife", 512, frames=5, is_optional=True),
+    "latent-upscaler": _network("ltx-upscaler", "ltx-upscaler", 768, frames=8, is_optional=True),
+    "t5": _network("t5-large", "t5", 1),
+    "clip-vision": _network("clip-vision-large", "clip-vision", 224),
+}
+
+
 def _without_core(case: Case, **changes: Any) -> Case:
     return replace(case, visitors=(INDUCTOR,), **changes)
 
@@ -170,11 +206,18 @@ PUBLISHED = {
     "sdxl": _published("sdxl", Published("SDXL", "sdxl", 4.8, 1.5), 1024, 8),
     "wan": _wan("Wan 1.3B", 2.6),
     "vae": _without_core(_published("sd15", Published("VAE decode", "vae", 0.2, 5.0), 1024, 1), is_vae=True),
+    "esrgan": _published_network("ESRGAN ×4", _NETWORKS["esrgan"], 512, 3.0),
+    "esrgan-fp16": _without_core(
+        _published_network("ESRGAN ×4 with precision=fp16", _NETWORKS["esrgan"], 512, 3.0), lowered_to="fp16"
+    ),
     # On the small Wan, so that they fit every card and the time that is left.
     "int8": _without_core(_wan("Wan 1.3B with precision=int8", 2.6, 2.5), lowered_to="int8"),
     "convrot": _without_core(_wan("Wan 1.3B from an int8 file", 1.4), packing="convrot"),
     "fp8": _without_core(_wan("Wan 1.3B from a scaled fp8 file", 1.4), packing="scaledfp8"),
     "gguf": _without_core(_wan("Wan 1.3B from Q4_K", 0.9), packing="q4k"),
+    "swinir": _without_core(_published_network("SwinIR ×4", _NETWORKS["swinir"], 512, 5.0)),
+    "rife": _without_core(_published_network("RIFE", _NETWORKS["rife"], 1024, 2.0)),
+    "t5": _without_core(_published_network("T5 large", _NETWORKS["t5"], 1, 2.0)),
 }
 CASES = {
     "sd15-fp32": Case(
@@ -192,6 +235,9 @@ CASES = {
     "mock-unet": _mocked("sd15", "fp16"),
     "mock-wan": _mocked("wan-narrow", "fp16"),
     "mock-wan-bf16": _mocked("wan-narrow", "bf16"),
-    "vae-fp32": Case("sd15", "sd15", "fp32", ("iree", "tensorrt"), is_vae=True, has_convolutions=True),
+    "vae-fp32": _vae("sd15"),
+    "wan-vae": _vae("wan", size=128, frames=33),
+    "controlnet": Case("sd15", "sd15", "fp32", (CORE,), has_controlnet=True, has_convolutions=True),
+    **_NETWORKS,
     **{f"published-{name}": case for name, case in PUBLISHED.items()},
 }

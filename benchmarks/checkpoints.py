@@ -55,6 +55,8 @@ def file_name(case: Case) -> str:
 
 def ensure_files(case: Case, models: Path) -> None:
     """Of the processes that share a file, one writes while the others wait."""
+    if case.is_network:
+        return
     name = file_name(case)
     claim, done = models / f"{name}.writing", models / f"{name}.done"
     while not done.exists():

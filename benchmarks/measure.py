@@ -214,7 +214,7 @@ def measure(name: str, settings: Settings, kept: Path | None = None) -> Measurem
             measurement.versions = {"ComfyUI": system["comfyui_version"], "torch": system["pytorch_version"]}
             for side in sides:
                 side.conclude()
-            if case.precision and not case.is_vae:
+            if case.precision and case.has_sampler and not case.has_controlnet:
                 _count_flops(eager.runner, measurement)
         finally:
             for side in sides:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from cases import CASES, LABELS, DispatchTimes
+from cases import CASES, CORE, LABELS, DispatchTimes
 from evening import Evening
 from locations import PACK_ROOT
 from measure import Figures, Measurement, Settings
@@ -99,7 +99,7 @@ def _cells(entry: Measurement, row: Figures) -> list[str]:
     memory = row.peak_bytes[place]
     return [
         entry.case,
-        _label_with_share(row),
+        "torch.compile" if row.name == CORE and not CASES[entry.case].has_sampler else _label_with_share(row),
         f"{row.seconds:.3g}",
         f"{row.speedup:.2f}×",
         f"{row.kiln_lead:.2f}×",

@@ -11,12 +11,14 @@ from typing import Any
 from cases import Case, Contender
 from checkpoints import file_name
 from harness import ComfyServer, Graph, ModelNode, Result, add_node, compiled_share, has_gpu, job_failures, workflow
-from harness.graphs import vae_workflow
+from harness.graphs import KILN_WIDGETS, vae_workflow
+from harness.network_graphs import network_workflow
 
 NODE_PACKS = [Path(__file__).with_name(name) for name in ("benchmark_nodes.py", "published_nodes.py")]
 _LORA_STRENGTH = 2.0
 _UNTIMED_SEED = 1 << 20
 _POLL_S = 0.25
+_PROMPT = "a tall clay vase in a brick kiln, " * 20
 
 Alone = Callable[[], contextlib.AbstractContextManager[None]]
 """Gives a context in which nothing else uses the machine."""
@@ -29,7 +31,7 @@ class Render:
     result: Result
     prompt_seconds: float
     run_seconds: float
-    """The sampler's node or the decode, with whatever is loaded, compared or recorded in it."""
+    """The node that runs the model, with whatever is loaded, compared or recorded in it."""
     step_seconds: list[float]
     compiled_share: float | None
     """Of Kiln's region calls."""
@@ -46,11 +48,8 @@ class Runner:
 
     def graph(self, steps: int = 1, seed: int = 0, *, wider: int = 0, counts_flops: bool = False) -> Graph:
         case, contender = self.case, self.contender
-        if case.is_vae:
-            graph = vae_workflow(case.model, "VAEDecode", size=case.size, kiln=contender.kiln)
-            if case.published:
-                add_node(graph, "loader", "VAELoader", vae_name=file_name(case))
-            return graph
+        if not case.has_sampler:
+            return self._graph_without_sampler()
         node = ("HarnessCountFlops", {}) if counts_flops else contender.node
         graph = workflow(
             case.model,
@@ -61,7 +60,8 @@ class Runner:
             frames=case.frames,
             checkpoint_dtype=None if contender.loads_floats or counts_flops else case.packing or case.file_dtype,
             kiln=contender.kiln,
-            options={"precision": case.lowered_to} if case.lowered_to and contender.kiln else contender.options,
+            options=self._options(),
+            controlnet=1.0 if case.has_controlnet else None,
             before=[*case.model_nodes(on_gpu=has_gpu()), *self._loras()],
             after=[node] if node else [],
         )
@@ -70,7 +70,34 @@ class Runner:
             add_node(graph, "loader", loader, unet_name=file_name(case))
         else:
             graph["loader"]["inputs"]["weight_dtype"] = case.weight_dtype
+        if case.has_controlnet:
+            self._put_contender_on(graph, "controlled", "control_net")
         return graph
+
+    def _graph_without_sampler(self) -> Graph:
+        case, kiln, options = self.case, self.contender.kiln, self._options()
+        sizes: dict[str, Any] = {"size": case.size, "frames": case.frames or 1}
+        if case.is_network:
+            graph = network_workflow(case.model, text=_PROMPT, kiln=kiln, options=options, **sizes)
+        else:
+            graph = vae_workflow(case.model, "VAEDecode", kiln=kiln, options=options, **sizes)
+            if case.published:
+                add_node(graph, "loader", "VAELoader", vae_name=file_name(case))
+        if self.contender.node:
+            self._put_contender_on(graph, *(("main_fresh", "value") if case.is_network else ("main_vae", "vae")))
+        return graph
+
+    def _put_contender_on(self, graph: Graph, node: str, wire: str) -> None:
+        inputs, contender = graph[node]["inputs"], self.contender
+        if contender.kiln:
+            widgets = KILN_WIDGETS | contender.kiln
+            inputs[wire] = add_node(graph, "contender", "KilnCompile", model=inputs[wire], **widgets)
+        elif contender.node:
+            inputs[wire] = add_node(graph, "contender", "BenchmarkPeer", model=inputs[wire], peer=contender.name)
+
+    def _options(self) -> dict[str, str] | None:
+        is_lowered = self.case.lowered_to and self.contender.kiln
+        return {"precision": str(self.case.lowered_to)} if is_lowered else self.contender.options
 
     def _loras(self) -> list[ModelNode]:
         if not self._has_lora:

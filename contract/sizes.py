@@ -16,6 +16,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "FloorDiv": operator.floordiv,
     "CleanDiv": operator.floordiv,
     "IntTrueDiv": operator.truediv,
+    "FloatTrueDiv": operator.truediv,
+    "ToFloat": float,
+    "TruncToInt": math.trunc,
     "Mod": operator.mod,
     "PythonMod": operator.mod,
     "FloorToInt": math.floor,
@@ -36,7 +39,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(tree: Condition, shapes: Shapes) -> Any:
-    if isinstance(tree, int):
+    if isinstance(tree, (int, float)):
         return tree
     name, *operands = tree
     if name == "size":

@@ -70,6 +70,8 @@ def _tree(expression: Any, places: dict[Any, Condition]) -> Condition:
         return places[expression]
     if expression.is_Integer:
         return int(expression)
+    if expression.is_Float:
+        return float(expression)
     name = type(expression).__name__
     if name not in OPERATIONS:
         raise KeyError(name)

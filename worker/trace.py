@@ -26,7 +26,7 @@ from .size_guards import formula_in_sizes
 from .skeleton import Skeleton
 from .stand_ins import StandIns
 from .torch_attention import EfficientAttention, refuse_open_choice
-from .upscalers import masks_in_graph
+from .upscalers import masks_in_graph, set_seedvr_limit
 
 _READS_VALUES = "what it does depends on the values in its tensors"
 
@@ -64,6 +64,7 @@ class Trace:
         self._call = request["call"]
         self._takes_indices = any(tensor.dtype in (torch.int32, torch.int64) for tensor in self.inputs)
         self._skeleton = Skeleton(request["skeleton"], device)
+        set_seedvr_limit()
         if not is_fake:
             self.weights = self._skeleton.plausible(self.weights)
         packed = [owner for owner in self._skeleton.owners if isinstance(owner, PackedLinear)]

@@ -1,16 +1,18 @@
-"""What it takes to export the blocks of spandrel's upscalers."""
+"""What it takes to export the blocks of spandrel's upscalers, and of SeedVR2."""
 
 import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-_MODULE = "spandrel.architectures.SPAN.__arch.span"
+_SWINIR = "spandrel.architectures.SwinIR.__arch.SwinIR"
+_SPAN = "spandrel.architectures.SPAN.__arch.span"
 _SCRATCH = ("weight_concat", "bias_concat")
 _SLOPE = 0.05
 
@@ -26,19 +28,34 @@ class _FilledSlices(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def _joined_windows(windows: torch.Tensor, side: int, height: int, width: int) -> torch.Tensor:
+    """The real code works out the batch in floats, which torch takes half a minute to reason about."""
+    channels = windows.shape[-1]
+    grid = windows.view(-1, height // side, width // side, side, side, channels)
+    return grid.transpose(2, 3).reshape(-1, height, width, channels)
+
+
 @contextlib.contextmanager
 def masks_in_graph(block: torch.nn.Module, device: torch.device) -> Iterator[None]:
     """Blocks with shifted windows draw a mask on the host in each call. Their artifacts draw it on the device."""
     if not (type(block).__module__.startswith("spandrel") and torch.compiler.is_exporting()):
         yield
         return
-    with device, _FilledSlices():
+    with device, _FilledSlices(), contextlib.ExitStack() as stack:
+        if swin := sys.modules.get(_SWINIR):
+            stack.enter_context(mock.patch.object(swin, "window_reverse", _joined_windows))
         yield
+
+
+def set_seedvr_limit() -> None:
+    """Loading its VAE sets a variable that the blocks read, and the worker builds only the block."""
+    if seedvr := sys.modules.get("comfy.ldm.seedvr.vae"):
+        seedvr.set_norm_limit(seedvr.BYTEDANCE_VAE_NORM_MEM_GIB)
 
 
 def span_layer() -> Any:
     """The class that folds four convolutions into one at each call, through `.data`. None if no block has it."""
-    return getattr(sys.modules.get(_MODULE), "Conv3XC", None)
+    return getattr(sys.modules.get(_SPAN), "Conv3XC", None)
 
 
 def exportable(forward: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:

@@ -35,14 +35,16 @@ def plan(cases: Sequence[str], tests: Sequence[str], room: Room, folder: Path, *
 
     test_parts = [_test_part(index, test, folder, pretend) for index, test in enumerate(_widest_first(tests))]
     main = [case for case in cases if CORE in PUBLISHED[case].visitors]
+    others = [timing(case, (CORE,), (PLAIN,)) for case in main if not PUBLISHED[case].has_sampler]
+    main = [case for case in main if PUBLISHED[case].has_sampler]
     kiln = [timing(case, _WITH_KILN, SETTINGS if case in main else (PLAIN,)) for case in cases]
     # Core's parts start with the smallest, since one that finds no room holds up the rest.
     main.sort(key=lambda case: PUBLISHED[case].published_model.weights_gb)
     if pretend:
-        return [*test_parts, *kiln, *(timing(case, (CORE,), (PLAIN, LORA)) for case in main)]
+        return [*test_parts, *kiln, *(timing(case, (CORE,), (PLAIN, LORA)) for case in main), *others]
     core = [timing(case, (CORE,), (PLAIN, LORA)) for case in main]
     short = [timing(case, (CORE,), (SHORT,)) for case in reversed(main)]
-    return [*test_parts[:1], *kiln, *core, *test_parts[1:], *short]
+    return [*test_parts[:1], *kiln, *core, *others, *test_parts[1:], *short]
 
 
 def _widest_first(tests: Sequence[str]) -> list[str]:

@@ -58,7 +58,7 @@ def make_table(cases: Mapping[str, Case], figures: Sequence[Figure], parts: Sequ
 
 def _label(case: Case) -> str:
     size = f"{case.size}×{case.size}" + (f"×{case.frames}" if case.frames else "")
-    return f"{case.published_model.title}, {size}" + ("" if case.is_vae else f", {case.steps} steps")
+    return f"{case.published_model.title}, {size}" + (f", {case.steps} steps" if case.has_sampler else "")
 
 
 def _remark(subject: str, result: str) -> list[str]:

@@ -8,14 +8,19 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
+
 from locations import GENERATED
 
-from .graphs import Graph, checkpoint_workflow, workflow
+from .graphs import PLAIN, Graph, checkpoint_workflow, workflow
 from .hardware import hardware_name
+from .photo import lacks_weights, photo_pixels, psnr, round_trip
 from .results import RenderError, Result, compiled_share, job_failures, relative_error
 from .server import ComfyServer, ServerError
 
 DEMO_FOLDER = GENERATED / "demo"
+_SIDE_BY_SIDE = DEMO_FOLDER / "photo.png"
 # With on_failure=error a failed build ends the demo, instead of timing ComfyUI against itself.
 KILN = {"backend": "inductor", "mode": "wait", "on_failure": "error"}
 
@@ -32,12 +37,14 @@ def run_demo(checkpoint: Path | None, prompt: str, size: int, steps: int, cfg: f
             print(f"Model: {checkpoint}")
         else:
             graph = partial(workflow, "sd15", size=size, cfg=cfg)
-            print("Model: SD 1.5 at reduced depth. Its weights are seeded, not trained, so there is no picture to see.")
+            print("Model: SD 1.5 at reduced depth. Its weights are seeded, not trained, so it draws only noise.")
             print("Pass --checkpoint FILE to use your own.")
         print(f"Starting ComfyUI on {hardware_name()} ...", flush=True)
         try:
             with ComfyServer(Path(scratch), flags=flags, env={"KILN_CACHE_DIR": DEMO_FOLDER / "cache"}) as server:
                 _compare(server, graph, steps)
+                if not checkpoint:
+                    _compare_photo(server)
         except (RenderError, ServerError) as error:
             raise SystemExit(f"The demo failed: {error}") from error
 
@@ -65,6 +72,25 @@ def _compare(server: ComfyServer, graph: Callable[..., Graph], steps: int) -> No
     print(f"Artifacts     {status['compiles']} built, {status['cache_hits']} from the cache")
     _keep_picture(server, eager, "without-kiln.png")
     _keep_picture(server, compiled, "with-kiln.png")
+
+
+def _compare_photo(server: ComfyServer) -> None:
+    print("\nTaking a photo through the trained SD VAE, which is a download of 335 MB the first time ...", flush=True)
+    before = server.status()
+    result = server.render(round_trip(server, KILN), timeout=None)
+    if lacks_weights(result):
+        print("The model hub cannot be reached, so this part is left out.")
+        return
+    compiled, eager = result.checked().latent, result.latents[PLAIN]
+    if not compiled_share(server.status(), before):
+        raise RenderError("No compiled code ran in the VAE.")
+    print(f"Without Kiln  {psnr(eager, photo_pixels()):.2f} dB against the photo")
+    print(
+        f"With Kiln     {psnr(compiled, photo_pixels()):.2f} dB, and {psnr(compiled, eager):.0f} dB against the above"
+    )
+    DEMO_FOLDER.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.round(255 * np.hstack([eager[0], compiled[0]])).astype(np.uint8)).save(_SIDE_BY_SIDE)
+    print(f"Picture       {_SIDE_BY_SIDE} (Kiln's is on the right)")
 
 
 def _keep_picture(server: ComfyServer, result: Result, name: str) -> None:

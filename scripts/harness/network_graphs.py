@@ -65,7 +65,7 @@ def _use(
         widgets = {"upscale_method": "bilinear", "width": 2 * sizes[2], "height": 2 * sizes[1], "crop": "disabled"}
         return "HunyuanVideo15LatentUpscaleWithModel", {"model": model, "samples": latent(32, 16), **widgets}
     add_node(graph, "noise", "HarnessNoise", shape=json.dumps([*sizes, 3]))
-    if name == "clip-vision":
+    if name.startswith("clip-vision"):
         return "CLIPVisionEncode", {"clip_vision": model, "image": ["noise", 1], "crop": "center"}
     if name in ("rife", "film"):
         return "FrameInterpolate", {"interp_model": model, "images": ["noise", 1], "multiplier": 2}

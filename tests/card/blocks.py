@@ -115,5 +115,12 @@ def vae(operations, batch=1, channels=128, out_channels=64, height=20, width=14)
     return module, {"x": (batch, channels, height, width), "temb": None}
 
 
+@_block
+def esrgan(operations, batch=1, channels=64, height=20, width=14):
+    from spandrel.architectures.__arch_helpers.block import RRDB
+
+    return RRDB(channels), {"x": (batch, channels, height, width)}
+
+
 USUAL_CARDS = {unet_res: "sm_89", unet_transformer: "sm_86", flux: "sm_120", wan: "sm_90", vae: "sm_89"}
 """The default run builds each block for one card. A test that takes the same pair needs no build of its own."""

@@ -121,6 +121,20 @@ def test_convolution(kernels, dtype, image, filters, stride, padding):
 
 @every_compute_type
 @pytest.mark.parametrize(
+    ("video", "filters", "padding"),
+    [((2, 7, 5, 9, 7), (70, 3), 0), ((1, 50, 3, 6, 70), (3, 3), 1), ((2, 16, 4, 13, 5), (17, 1), 1)],
+)
+def test_convolution_of_a_video(kernels, dtype, video, filters, padding):
+    frames, weights = torch.randn(video).to(dtype), weight(filters[0], video[1], filters[1], 3, 3, dtype=dtype)
+    bias = weight(filters[0], dtype=dtype)
+    # Its patch is redone plainly.
+    frames[-1, 2, 1, 3, 3] *= 1000
+    result = kernels.convolution(frames, weights, bias, (1, 1), (padding, padding))
+    assert_matches(result, functional.conv3d, frames, weights, bias, 1, (0, padding, padding))
+
+
+@every_compute_type
+@pytest.mark.parametrize(
     ("queries", "keys", "width", "value_width"), [(1, 1, 8, 8), (70, 77, 40, 40), (17, 301, 7, 19), (65, 97, 1100, 520)]
 )
 def test_attention(kernels, dtype, queries, keys, width, value_width):

@@ -6,6 +6,7 @@ import pytest
 
 from harness import ComfyServer, lora, relative_error, workflow
 from harness.graphs import vae_workflow
+from harness.network_graphs import network_workflow
 from mock_card import ALLOCATORS, MB, Durations, graph_cases
 from support.servers import NO_ROTATION, PATCH_NODES, patch
 from support.twins import render_twins, replayed, twin_workflow, wait_for
@@ -130,3 +131,14 @@ def test_a_file_in_another_dtype_needs_no_build_and_keeps_its_graph_from_run_to_
     ]
     assert [twins.compiles for twins in runs] == [0] * 4
     assert all(twins.counts.captures == 0 < twins.counts.graph_launches for twins in runs[1::2])
+
+
+@pytest.mark.slow
+def test_an_upscalers_tile_that_the_host_bounds_is_one_graph_launch(server):
+    graph = network_workflow("esrgan", size=16, frames=12, kiln={}, plain_branch=True, report=True)
+    for _ in range(2):
+        before = server.card.counts(server.pid)
+        twins = render_twins(server, graph=graph)
+        assert twins.compiled > 0 == twins.eager and twins.error < TOLERANCE, twins.report
+    counts = server.card.counts(server.pid) - before
+    assert (counts.captures, counts.graph_launches) == (0, replayed(twins)) and replayed(twins) >= 10, twins.report

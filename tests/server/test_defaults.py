@@ -1,5 +1,6 @@
 """What users get without touching a widget: `auto`, in the background, on a queue that keeps running."""
 
+import re
 from collections import Counter
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 from comfyui_kiln.runtime.settings import load_settings
 from comfyui_kiln.runtime.switch import ApplySwitch
-from harness import compiled_share, relative_error, workflow
+from harness import add_node, compiled_share, relative_error, workflow
 from harness.graphs import vae_workflow
 from support.injection import copy_cache
 from support.servers import patch, start_server
@@ -74,6 +75,23 @@ def test_dear_first_steps_do_not_make_it_give_up(warmed):
     result, share = compiled_share_of(server, graph)
     assert share > 0.6
     assert "real steps were slower" not in result.history["outputs"]["report"]["text"][0]
+
+
+def test_the_switch_reaches_controlnets_upscalers_and_encoders_and_the_report_lists_each(warmed):
+    server = warmed[0]
+    graph = workflow("sd15", size=32, steps=1, controlnet=1.0, report=True)
+    upscaler, encoder = (add_node(graph, name, "HarnessNetwork", name=name) for name in ("compact", "clip"))
+    graph["controlled"]["inputs"]["image"] = add_node(
+        graph, "upscale", "ImageUpscaleWithModel", upscale_model=upscaler, image=["hint", 0]
+    )
+    encoded = add_node(graph, "encode", "CLIPTextEncode", clip=encoder, text="a vase")
+    graph["main_latent"]["inputs"]["after"] = add_node(graph, "encoded", "HarnessAsLatent", value=encoded)
+    twins = render_twins(server, graph=graph)
+    overview = twins.report.partition("\n\n")[0]
+    for title in ("Model UNetModel", "ControlNet ControlNet", "Upscaler SRVGGNetCompact"):
+        assert re.search(rf"{title}: [\d.e-]+ s, left alone. .*being built", overview), overview
+    assert re.search(r"Text encoder \w+: [\d.e-]+ s, left alone. .*repay a build", overview), overview
+    assert "SRVGGNetCompact" in {job["region"] for job in twins.jobs}
 
 
 def test_the_switch_changes_no_prompt_reaches_the_vae_and_is_remembered(warmed):

@@ -14,6 +14,7 @@ _SEEDED = {
     "kiln_flux": ("flux", "flux"),
     "kiln_sd15": ("sd15", "sd15"),
     "kiln_sdxl_lora_controlnet": ("sdxl", "sd15"),
+    "kiln_upscale": ("sd15", "sd15"),
     "kiln_wan": ("wan", "wan"),
     "kiln_z_image": ("z-image", "flux"),
 }
@@ -46,6 +47,8 @@ def seeded(name, size=64):
                 inputs["lora_name"] = SeededFile("lora", model).name
             case "ControlNetLoader":
                 inputs["control_net_name"] = SeededFile("controlnet", model).name
+            case "UpscaleModelLoader":
+                add_node(graph, key, "HarnessNetwork", name="esrgan")
             case "LoadImage":
                 add_node(graph, key, "HarnessImage", seed=0, width=size, height=size)
             case "CLIPLoader":

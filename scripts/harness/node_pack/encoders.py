@@ -18,14 +18,15 @@ import comfy.text_encoders.t5
 import torch
 from comfy.supported_models_base import ClipTarget
 from comfy.text_encoders.sa_t5 import T5BaseTokenizer
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from torch import nn
 
 Network = TypeVar("Network", bound=nn.Module)
 
-TRAINED_T5 = "google/flan-t5-small"
 _TRANSFORMER = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4, "num_hidden_layers": 3}
 _CLIP = {**_TRANSFORMER, "hidden_act": "quick_gelu", "projection_dim": 256}
+_VIT_LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_hidden_layers": 24}
 _T5 = {"d_kv": 64, "dense_act_fn": "gelu_pytorch_tanh", "is_gated_act": True, "model_type": "t5", "vocab_size": 32128}
 _T5_TOKENS = {"end": 1, "pad": 0}
 
@@ -61,19 +62,17 @@ def _t5(width: int, depth: int) -> Any:
     return _text_encoder(comfy.text_encoders.t5.T5, config, T5BaseTokenizer, special_tokens=_T5_TOKENS)
 
 
-def _trained_t5() -> Any:
-    from huggingface_hub import hf_hub_download
-
-    config = json.loads(Path(hf_hub_download(TRAINED_T5, "config.json")).read_text(encoding="utf-8"))
-    weights = load_file(hf_hub_download(TRAINED_T5, "model.safetensors"))
+def _trained_t5(repository: str) -> Any:
+    config = json.loads(Path(hf_hub_download(repository, "config.json")).read_text(encoding="utf-8"))
+    weights = load_file(hf_hub_download(repository, "model.safetensors"))
     encoder = {
         name: each for name, each in weights.items() if name.startswith(("encoder.block", "encoder.final", "shared"))
     }
     return _text_encoder(comfy.text_encoders.t5.T5, config | _T5, T5BaseTokenizer, encoder, special_tokens=_T5_TOKENS)
 
 
-def _vision_encoder() -> Any:
-    config = {**_CLIP, "image_size": 112, "patch_size": 14, "num_channels": 3, "model_type": "clip_vision_model"}
+def _vision_encoder(**sizes: int) -> Any:
+    config = {**_CLIP, "patch_size": 14, "num_channels": 3, "model_type": "clip_vision_model", **sizes}
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "config.json")).write_text(json.dumps(config), encoding="utf-8")
         encoder = comfy.clip_vision.ClipVisionModel(str(file))
@@ -90,7 +89,7 @@ ENCODERS: dict[str, Callable[[], Any]] = {
     ),
     "t5": partial(_t5, 192, 3),
     "t5-large": partial(_t5, 1024, 24),
-    "trained-t5": _trained_t5,
+    "trained-t5": partial(_trained_t5, "google/flan-t5-small"),
     "qwen": partial(
         _text_encoder,
         comfy.text_encoders.llama.Qwen25_3B,
@@ -99,7 +98,8 @@ ENCODERS: dict[str, Callable[[], Any]] = {
         special_tokens=_T5_TOKENS,
         enable_attention_masks=True,
     ),
-    "clip-vision": _vision_encoder,
+    "clip-vision": partial(_vision_encoder, image_size=112),
+    "clip-vision-large": partial(_vision_encoder, image_size=224, **_VIT_LARGE),
 }
 
 

@@ -15,7 +15,8 @@ import comfy.sd
 import folder_paths
 import nodes
 import torch
-from safetensors.torch import save_file
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file, save_file
 
 from .encoders import ENCODERS, seed_weights
 
@@ -95,6 +96,12 @@ def _vae(path: str, narrowed: str = "", changes: dict[str, Any] | None = None, *
     return make
 
 
+def _trained_vae() -> Any:
+    return comfy.sd.VAE(
+        sd=load_file(hf_hub_download("stabilityai/sd-vae-ft-mse", "diffusion_pytorch_model.safetensors"))
+    )
+
+
 def _model_patch() -> Any:
     import comfy.model_management as devices
     from comfy.model_patcher import ModelPatcher
@@ -121,6 +128,7 @@ NETWORKS: dict[str, Make] = {
         "comfy.ldm.hunyuan_video.upsampler.SRModel3DV2", in_channels=32, out_channels=32, num_blocks=2
     ),
     "model-patch": _model_patch,
+    "trained-vae": _trained_vae,
     "wan22-vae": _vae("comfy.ldm.wan.vae2_2.WanVAE", changes=_WAN_22),
     "ltx-vae": _vae("comfy.ldm.lightricks.vae.causal_video_autoencoder.VideoVAE", config=_LTX_VAE),
     "minimax-vae": _vae(f"{_MINIMAX}.MiniMaxH3VideoVAE", f"{_MINIMAX}.ViT3DDecoder", {"num_layers": 2, "heads": 4}),
@@ -131,6 +139,8 @@ NETWORKS: dict[str, Make] = {
     ),
     **ENCODERS,
 }
+_NEWER = ("rife", "film", "ltx-upscaler", "minimax-vae", "seedvr2-vae")
+"""An older ComfyUI lacks these."""
 
 
 class SeededNetwork:
@@ -140,7 +150,8 @@ class SeededNetwork:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"name": (list(NETWORKS),)}}
+        has_newer = "FrameInterpolate" in nodes.NODE_CLASS_MAPPINGS
+        return {"required": {"name": ([name for name in NETWORKS if has_newer or name not in _NEWER],)}}
 
     def make(self, name: str) -> tuple[Any]:
         return (NETWORKS[name](),)
