@@ -2,6 +2,7 @@
 
 import math
 import time
+import types
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -58,16 +59,17 @@ class _OfTensors(torch.nn.Module):
     def __init__(self, network: torch.nn.Module, method: Callable[..., Any], call: tuple[Any, Any]) -> None:
         super().__init__()
         self.network, self._method, self._call = network, method, call
-        self._result: list[Any] = []
+        # An export puts a module's own attributes back as they were.
+        self._latest = types.SimpleNamespace()
 
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         args, kwargs = _with_tensors(self._call, tensors)
         result = self._method(*args, **kwargs)
-        self._result[:] = [tree_map_only(torch.Tensor, lambda each: torch.empty(0, dtype=each.dtype), result)]
+        self._latest.result = result
         return _tensors(result)
 
     def result_from(self, tensors: Iterable[torch.Tensor]) -> Any:
-        return _with_tensors(self._result[0], tensors)
+        return _with_tensors(self._latest.result, tensors)
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
@@ -86,8 +88,10 @@ def _convert(whole: _OfTensors, inputs: list[torch.Tensor]) -> Callable[[list[to
     whole.requires_grad_(False)
     with torch.inference_mode(False), torch.no_grad():
         exported = torch.export.export(whole, tuple(tensor.clone() for tensor in inputs), strict=False)
-        # OpenVINO cannot convert this op.
-        exported = exported.run_decompositions(get_decompositions([torch.ops.aten.addcmul]))
+        # OpenVINO cannot convert these ops. Both ways to upsample are equal for whole factors.
+        aten = torch.ops.aten
+        nearest = {aten._upsample_nearest_exact2d.vec: aten.upsample_nearest2d.vec}
+        exported = exported.run_decompositions({**get_decompositions([aten.addcmul]), **nearest})
         converted = openvino.convert_model(exported)
     # numpy has no bf16, so the model's ends are fp32.
     ends = openvino.preprocess.PrePostProcessor(converted)

@@ -28,11 +28,17 @@ class _FilledSlices(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def _split_into_windows(image: torch.Tensor, side: int) -> torch.Tensor:
+    """torch cannot see that the real code's view divides evenly, and would carry divisions into every index."""
+    windows = image.unfold(1, side, side).unfold(2, side, side).movedim(3, -1)
+    return windows.contiguous().view(-1, side, side, image.shape[-1])
+
+
 def _joined_windows(windows: torch.Tensor, side: int, height: int, width: int) -> torch.Tensor:
     """The real code works out the batch in floats, which torch takes half a minute to reason about."""
     channels = windows.shape[-1]
     grid = windows.view(-1, height // side, width // side, side, side, channels)
-    return grid.transpose(2, 3).reshape(-1, height, width, channels)
+    return grid.transpose(2, 3).contiguous().flatten(3, 4).flatten(1, 2)
 
 
 @contextlib.contextmanager
@@ -43,7 +49,9 @@ def masks_in_graph(block: torch.nn.Module, device: torch.device) -> Iterator[Non
         return
     with device, _FilledSlices(), contextlib.ExitStack() as stack:
         if swin := sys.modules.get(_SWINIR):
-            stack.enter_context(mock.patch.object(swin, "window_reverse", _joined_windows))
+            stack.enter_context(
+                mock.patch.multiple(swin, window_partition=_split_into_windows, window_reverse=_joined_windows)
+            )
         yield
 
 

@@ -7,7 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 REWRITES = ("linear", "packed_linear", "int8_linear", "convolution", "attention", "gelu", "widen")
-GPU_REWRITES = ("group_norm", "pointwise", "patches", "channels_last", "fastest_attention", "int8_kernels")
+GPU_REWRITES = (
+    "group_norm",
+    "pointwise",
+    "patches",
+    "channels_last",
+    "joined_channels",
+    "fastest_attention",
+    "int8_kernels",
+)
 
 _REWRITE_DEFAULTS = {f"rewrite.{name}": False for name in (*REWRITES, *GPU_REWRITES)}
 _WORDS = {"true": True, "false": False, "none": None}

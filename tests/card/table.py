@@ -29,7 +29,7 @@ CASES = {
         _image(512, 96, torch.bfloat16, out_channels=256, varying=((2, 3),)),
         "channels_last",
     ),
-    "ESRGAN block, 1×64×512×512": ("esrgan", _image(64, 512, torch.float32), None),
+    "ESRGAN block, 1×64×512×512": ("esrgan", _image(64, 512, torch.float32), "joined_channels"),
 }
 """A function of `card.blocks`, its arguments, and the rewrite whose gain the case shows."""
 

@@ -107,3 +107,13 @@ def test_at_full_size_an_artifact_and_each_rewrite_save_bytes(case):
     eager, compiled, without_rewrite = table.measure(case)
     assert compiled.launches < eager.launches
     assert all(compiled.bytes_moved < other.bytes_moved for other in (eager, without_rewrite) if other)
+
+
+def test_only_channels_that_a_convolution_reads_are_joined_last():
+    def dense(first, second, filters):
+        return [functional.conv2d(torch.cat([first, second], 1), filters).view(-1), torch.cat([second, first], 1)]
+
+    inputs = [torch.randn(2, 8, 5, 4), torch.randn(2, 3, 5, 4), weight(4, 11, 3, 3)]
+    results, ran = rewritten(dense, inputs)
+    assert ran == ["joined_channels", "channels_last_convolution"]
+    assert all(error(result, expected) < 1e-6 for result, expected in zip(results, dense(*inputs), strict=True))

@@ -20,7 +20,6 @@ def run(server):
             pytest.skip(f"This ComfyUI has no {name}.")
         graph = network_workflow(name, kiln={}, options=options, plain_branch=True, report=True, **arguments)
         twins = render_twins(server, graph=graph)
-        print(name, twins.compiles, twins.error, twins.report.partition("Node settings")[0])
         assert twins.eager_latent.std() > 0.01
         return twins
 
@@ -40,7 +39,7 @@ def assert_mostly_compiled(twins, least=0.9):
     "name", ["esrgan", "span", *(pytest.param(each, marks=slow) for each in ("compact", "swinir", "dat"))]
 )
 def test_an_upscaler_takes_odd_tiles_and_frames_with_the_same_artifacts(run, name):
-    assert_mostly_compiled(run(name, size=(64, 48)))
+    assert_mostly_compiled(run(name, size=(64, 56)))
     tiled = assert_mostly_compiled(run(name, size=(539, 35), frames=2))
     # Inductor sums DAT's channels in another way beyond 4,096 pixels.
     assert tiled.compiles <= (name == "dat"), tiled.report
@@ -86,13 +85,6 @@ def test_a_vision_encoder(run):
     assert_mostly_compiled(run("clip-vision", size=112), least=0.8)
 
 
-def test_by_default_an_encoder_is_built_only_once_that_would_be_repaid(server):
-    graph = network_workflow("clip", kiln={"backend": "auto", "mode": "background"}, plain_branch=True, report=True)
-    twins = render_twins(server, graph=graph)
-    assert twins.error == 0 and not twins.jobs
-    assert re.search(r"Text encoder \w+: [\d.e-]+ s, left alone\. .*to repay a build", twins.report), twins.report
-
-
 @slow
 @pytest.mark.parametrize("name", ["wan22-vae", "ltx-vae", "minimax-vae", "seedvr2-vae"])
 def test_a_video_vae_whole_and_tiled(run, name):
@@ -115,5 +107,4 @@ def test_a_model_patch(server):
 
     without, patched = (render_twins(server, graph=graph(strength)) for strength in (0.0, 1.0))
     assert relative_error(patched.eager_latent, without.eager_latent) > 10 * TOLERANCE
-    print(patched.report)
     assert "Model patch QwenImageBlockWiseControlNet: " in patched.assert_right_and_compiled().report

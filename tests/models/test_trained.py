@@ -19,7 +19,6 @@ def render(server, graph):
 
 def test_a_photo_comes_through_the_sd_vae_as_it_does_without_kiln(server):
     twins = render(server, round_trip(server, {}))
-    print(psnr(twins.eager_latent, photo_pixels()), psnr(twins.latent, twins.eager_latent), twins.error)
     assert psnr(twins.eager_latent, photo_pixels()) > 25
     assert psnr(twins.latent, twins.eager_latent) > 90
 
@@ -27,5 +26,4 @@ def test_a_photo_comes_through_the_sd_vae_as_it_does_without_kiln(server):
 def test_t5_reads_a_prompt_as_it_does_without_kiln(server):
     text = "a (tabby:1.3) cat asleep beside a warm brick kiln, photographed at dusk"
     twins = render(server, network_workflow("trained-t5", text=text, kiln={}, plain_branch=True, report=True))
-    print(twins.error)
     assert twins.error < 2e-5

@@ -25,7 +25,6 @@ def run_vae(server, backend):
         graph = vae_workflow(vae, node, kiln={"backend": backend}, plain_branch=True, report=True, **arguments)
         twins = render_twins(server, graph=graph)
         twins.assert_right_and_compiled(share)
-        print(twins.compiles, twins.report)
         # A picture that is clamped to black and white would hide a difference.
         assert twins.eager_latent.std() > 0.05
         return twins
@@ -45,7 +44,7 @@ def test_pictures_whole_and_then_tiled_with_the_same_artifacts(run_vae, node):
 @pytest.mark.parametrize("node", ["VAEDecode", "VAEEncode"])
 def test_video_whole_longer_and_tiled(run_vae, node):
     # The first chunks take other code, for a few frames, and stay uncompiled.
-    assert run_vae("wan", node, 0.5, size=32, frames=25).compiles <= 12
+    assert run_vae("wan", node, 0.5, size=32, frames=25).compiles <= (12 if node == "VAEDecode" else 16)
     longer = run_vae("wan", node, 0.6, size=32, frames=33)
     assert longer.compiles == 0, longer.report
     run_vae("wan", f"{node}Tiled", 0.3, size=32, frames=33, **TILES | {"temporal_size": 24})

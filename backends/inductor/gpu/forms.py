@@ -50,6 +50,11 @@ def channels_last_convolution(
     return functional.conv2d(image, filters, bias, **geometry)
 
 
+def joined_channels(tensors: list[torch.Tensor], dim: int) -> torch.Tensor:
+    """Inductor writes the parts straight into the result, which a convolution should then find with channels last."""
+    return torch.cat([tensor.movedim(dim, -1) for tensor in tensors], -1).movedim(-1, dim)
+
+
 def pointwise_convolution(
     input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, **_: Any
 ) -> torch.Tensor:

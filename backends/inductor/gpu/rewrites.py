@@ -30,6 +30,10 @@ def _is_input(node: Node) -> bool:
     return node.op == "placeholder"
 
 
+def _feeds_convolution(node: Node) -> bool:
+    return any(user.target is aten.conv2d.default for user in node.users)
+
+
 def _is_aligned(*lengths: int) -> bool:
     return all(statically_known_true(length % _ALIGNMENT == 0) for length in lengths)
 
@@ -74,12 +78,18 @@ def _channels_last(result: torch.Tensor, arguments: dict[str, Any]) -> Form | No
     return forms.channels_last_convolution if _is_dense(result, arguments) else None
 
 
+def _joined_channels(result: torch.Tensor, arguments: dict[str, Any]) -> Form | None:
+    are_images = all(_value(part).ndim == 4 for part in arguments["tensors"])
+    return forms.joined_channels if are_images and arguments["dim"] == 1 else None
+
+
 def _fastest_attention(result: torch.Tensor, arguments: dict[str, Any]) -> Form | None:
     return forms.fastest_attention
 
 
 _REWRITES = {
     "group_norm": (aten.group_norm.default, _group_norm),
+    "joined_channels": (aten.cat.default, _joined_channels),
     "pointwise": (aten.conv2d.default, _pointwise),
     "patches": (aten.conv2d.default, _patches),
     "channels_last": (aten.conv2d.default, _channels_last),
@@ -101,6 +111,8 @@ def rewrite(module: GraphModule, names: Collection[str]) -> None:
     """Changes `module` in place."""
     for name, (target, choose) in _REWRITES.items():
         for node in module.graph.find_nodes(op="call_function", target=target) if name in names else ():
+            if target is aten.cat.default and not _feeds_convolution(node):
+                continue
             normalized = node.normalized_arguments(module, normalize_to_only_use_kwargs=True)
             assert normalized is not None
             if form := choose(_value(node), normalized.kwargs):

@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import math
 import uuid
 from collections.abc import Callable
 from functools import partial
@@ -169,8 +168,8 @@ class Fresh:
         return {"required": {"value": (ANY,)}}
 
     @classmethod
-    def IS_CHANGED(cls, **inputs: Any) -> float:
-        return math.nan
+    def IS_CHANGED(cls, **inputs: Any) -> str:
+        return uuid.uuid4().hex
 
     def forward(self, value: Any) -> tuple[Any]:
         return (value,)
