@@ -90,7 +90,7 @@ def _convert(whole: _OfTensors, inputs: list[torch.Tensor]) -> Callable[[list[to
         exported = torch.export.export(whole, tuple(tensor.clone() for tensor in inputs), strict=False)
         # OpenVINO cannot convert these ops. Both ways to upsample are equal for whole factors.
         aten = torch.ops.aten
-        nearest = {aten._upsample_nearest_exact2d.vec: aten.upsample_nearest2d.vec}
+        nearest: dict[Any, Any] = {aten._upsample_nearest_exact2d.vec: aten.upsample_nearest2d.vec}
         exported = exported.run_decompositions({**get_decompositions([aten.addcmul]), **nearest})
         converted = openvino.convert_model(exported)
     # numpy has no bf16, so the model's ends are fp32.
@@ -123,7 +123,7 @@ def _through_openvino(network: torch.nn.Module, method: Callable[..., Any]) -> C
     return call
 
 
-class OpenVINO:
+class _ModelPatch:
     CATEGORY = "benchmark"
     FUNCTION = "patch"
     RETURN_TYPES = ("MODEL",)
@@ -132,9 +132,20 @@ class OpenVINO:
     def INPUT_TYPES(cls) -> dict[str, Any]:
         return {"required": {"model": ("MODEL",)}}
 
+
+class OpenVINO(_ModelPatch):
     def patch(self, model: Any) -> tuple[Any]:
         network, patched = model.model.diffusion_model, model.clone()
         patched.add_object_patch("diffusion_model.forward", _through_openvino(network, network.forward))
+        return (patched,)
+
+
+class Wrapper(_ModelPatch):
+    """It changes nothing, and keeps Kiln from replaying whole steps, as any pack's wrapper does."""
+
+    def patch(self, model: Any) -> tuple[Any]:
+        patched = model.clone()
+        patched.add_wrapper("diffusion_model", lambda executor, *args, **kwargs: executor(*args, **kwargs))
         return (patched,)
 
 
@@ -194,4 +205,4 @@ async def _peak(request: web.Request) -> web.Response:
     return web.json_response(_matmul_peak(dtype))
 
 
-NODE_CLASS_MAPPINGS = {"BenchmarkOpenVINO": OpenVINO, "BenchmarkPeer": Peer}
+NODE_CLASS_MAPPINGS = {"BenchmarkOpenVINO": OpenVINO, "BenchmarkPeer": Peer, "BenchmarkWrapper": Wrapper}

@@ -18,6 +18,7 @@ class Contender:
     """Whether the builds that would replace its drafts are held back."""
     loads_floats: bool = False
     """Whether it takes the bf16 file in place of a case's quantised one."""
+    env: dict[str, str] | None = None
 
 
 def _kiln(name: str, backend: str, gpu_only: bool = False, **options: str) -> Contender:
@@ -31,12 +32,22 @@ EVENING = "evening"
 """Another: thirty mixed prompts from an empty cache."""
 DispatchTimes = dict[str, dict[str, float]]
 """Microseconds by block, and by what ran between the calls."""
+_DEFAULT_WIDGETS = {"backend": "auto", "mode": "background"}
+_NO_PLANS, _NO_GRAPHS = {"KILN_FLAGS": '{"inductor": ["launch_plan=false"]}'}, {"KILN_GRAPHS": "false"}
+_CURES = (
+    Contender("no-cure", _DEFAULT_WIDGETS, env=_NO_PLANS | _NO_GRAPHS),
+    Contender("launch-plans", _DEFAULT_WIDGETS, env=_NO_GRAPHS),
+    Contender("block-graphs", _DEFAULT_WIDGETS, node=("BenchmarkWrapper", {}), env=_NO_PLANS),
+    Contender("whole-steps", _DEFAULT_WIDGETS, env=_NO_PLANS),
+)
+"""Each cure for host time, without the others."""
 CONTENDERS = {
     contender.name: contender
     for contender in (
         Contender(EAGER),
         _kiln(INDUCTOR, "inductor"),
-        Contender(DEFAULTS, {"backend": "auto", "mode": "background"}),
+        Contender(DEFAULTS, _DEFAULT_WIDGETS),
+        *_CURES,
         Contender(CORE, node=("TorchCompileModel", {"backend": "inductor"})),
         Contender("openvino", node=("BenchmarkOpenVINO", {}), cpu_only=True),
         _kiln("iree", "iree"),
@@ -61,6 +72,7 @@ LABELS = {
     "draft": "Kiln inductor, drafts only",
     "int8": "Kiln inductor, int8",
     "floats": "Kiln inductor, on the bf16 file",
+    **{each.name: f"Kiln, {each.name.replace('-', ' ')}" for each in _CURES},
     "core": "TorchCompileModel",
     "openvino": "OpenVINO",
 }
@@ -234,6 +246,7 @@ CASES = {
     "host": Case("wan-narrow", "wan-narrow", "fp32", (CORE,), size=32, steps=50, has_one_thread=True),
     "mock-unet": _mocked("sd15", "fp16"),
     "mock-wan": _mocked("wan-narrow", "fp16"),
+    "mock-cures": replace(_mocked("wan-narrow", "fp16"), visitors=tuple(each.name for each in _CURES)),
     "mock-wan-bf16": _mocked("wan-narrow", "bf16"),
     "vae-fp32": _vae("sd15"),
     "wan-vae": _vae("wan", size=128, frames=33),

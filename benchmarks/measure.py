@@ -110,6 +110,7 @@ class _Side:
     def _start(self) -> Runner:
         # Core's cache outlives a restart, as Kiln's does, and starts empty too.
         env: dict[str, str | Path] = {"TORCHINDUCTOR_CACHE_DIR": self._folder / "inductor"}
+        env.update(self._contender.env or {})
         if self._case.has_one_thread:
             env["OMP_NUM_THREADS"] = "1"
         has_kiln = self._contender.kiln is not None

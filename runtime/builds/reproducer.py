@@ -7,7 +7,6 @@ import os
 import platform
 import re
 import shutil
-import subprocess
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -59,10 +58,9 @@ _FORM = {
 
 @functools.cache
 def _commit() -> str:
-    """Empty unless Kiln is a clone and git is installed."""
-    with suppress(OSError, subprocess.SubprocessError):
-        command = ["git", f"--git-dir={PACK_ROOT / '.git'}", "rev-parse", "--short", "HEAD"]
-        return subprocess.run(command, capture_output=True, text=True, timeout=10, check=True).stdout.strip()
+    """Empty unless Kiln is a clone. The last line of git's log of HEAD has the old commit, and then the new."""
+    with suppress(OSError, IndexError):
+        return (PACK_ROOT / ".git" / "logs" / "HEAD").read_bytes().splitlines()[-1].split()[1][:7].decode()
     return ""
 
 

@@ -91,7 +91,7 @@ class Region:
         dispatch = self._dispatch
         step, forward.is_strict = dispatch.step, dispatch.node.is_strict
         step.outermost_calls += self._is_outermost
-        if step.is_in_eager_call:
+        if step.is_in_eager_call or step.is_in_artifact:
             return forward(*args, **kwargs)
         if self._pays_on_cpu_only and args and not getattr(args[0], "is_cpu", True):
             if self._may_be_walked and not step.descents:
@@ -102,7 +102,7 @@ class Region:
         counted = step.flops.total if step.flops else 0
         with step.launcher.unwatched() if step.launcher else _AS_IT_IS:
             tally, planned = self._plan(forward.function, args, kwargs)
-            outputs = dispatch.compiled.run(planned) if planned else None
+            outputs = self._run_artifact(planned) if planned else None
         if step.flops:
             # Neither an artifact's own products nor the comparison's are work that ran uncompiled.
             step.flops.total = counted
@@ -128,6 +128,14 @@ class Region:
                 return forward(*args, **kwargs)
         finally:
             step.descents -= 1
+
+    def _run_artifact(self, planned: PlannedCall) -> Outputs | None:
+        step = self._dispatch.step
+        step.is_in_artifact = True
+        try:
+            return self._dispatch.compiled.run(planned)
+        finally:
+            step.is_in_artifact = False
 
     def _weighed(self, tally: Tally, run: Callable[[], Any]) -> Any:
         """Runs an eager call, and counts its work, by which builds are ordered."""

@@ -66,6 +66,8 @@ class Step:
     eager: list[Tally] = field(default_factory=list)
     outermost_calls: int = 0
     """The same in eager and compiled. Steps of which a cache skips a part, or a patch repeats one, differ in it."""
+    is_in_artifact: bool = False
+    """It may call layers that have their own way to multiply, and those may be regions too."""
     descents: int = 0
     """How many blocks are running their own code around their parts."""
     has_unchecked_calls: bool = False

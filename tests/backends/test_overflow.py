@@ -9,6 +9,8 @@ from comfyui_kiln import backends
 from inductor.overflowing import assert_same, inputs, observers
 from inductor.programs import export
 
+pytestmark = pytest.mark.torch_internals
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

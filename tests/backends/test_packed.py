@@ -8,6 +8,8 @@ from comfyui_kiln.backends.ops.int8 import GROUPS, int8_linear
 from comfyui_kiln.backends.ops.packed_linear import FP8_FORMATS, packed_linear
 from inductor.programs import error, packed_weight, weight
 
+pytestmark = pytest.mark.torch_internals
+
 
 @pytest.mark.parametrize("name", gguf_blocks.BLOCKS)
 def test_gguf_blocks_unpack_as_its_own_library_does(name):

@@ -51,6 +51,7 @@ def compiler_with_markup(faults):
 
 
 @pytest.mark.usefixtures("compiler_with_markup")
+@pytest.mark.slow
 def test_a_failure_is_shown_as_text_with_advice_and_a_reproducer(editor):
     load_wan(editor, on_failure="error")
     failures = editor.section("Failures")

@@ -4,6 +4,7 @@ import torch
 from cli.installs import Install
 from harness import workflow
 from locations import PACK_ROOT
+from support.cubins import architecture_of
 
 FLUX = {"DoubleStreamBlock", "SingleStreamBlock"}
 UNET = {"ResBlock", "SpatialTransformer"}
@@ -53,7 +54,7 @@ def test_inductor_gives_cubins_for_a_card_that_is_not_here(tmp_path, model, opti
     assert len(keys) == answer["built"]
     cubins = list(install.cache.rglob("*.cubin"))
     assert len({path.parent for path in cubins}) >= len(blocks)
-    assert all(b"sm_89" in path.read_bytes() for path in cubins)
+    assert all(architecture_of(path.read_bytes()) == "sm_89" for path in cubins)
 
 
 @pytest.mark.parametrize(

@@ -162,8 +162,10 @@ def test_a_request_body_in_any_encoding_is_read(tmp_path, encoding):
     assert read_workflow(tmp_path / "body.json") == wan("auto")
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
-def test_every_example_can_be_given_a_size(example):
+@pytest.mark.parametrize(
+    "example", [path for path in EXAMPLES if "upscale" not in path.stem], ids=lambda path: path.stem
+)
+def test_every_example_that_samples_can_be_given_a_size(example):
     nodes = variant(read_workflow(example), (640, 384), None).values()
     sizes = {(node["inputs"]["width"], node["inputs"]["height"]) for node in nodes if "batch_size" in node["inputs"]}
     assert sizes == {(640, 384)}

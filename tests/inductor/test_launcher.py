@@ -9,6 +9,8 @@ import torch
 
 from comfyui_kiln.backends.inductor.gpu import launcher
 
+pytestmark = pytest.mark.torch_internals
+
 FUNCTION, STREAM, ADDRESS = 0x1F4_0000_1000, 0x2A7_8000_2000, 0x7F3_0000_3000
 KINDS, ARGUMENTS = "OOilKfd", (ADDRESS, None, -5, -(2**40), 2**63, 0.25, 1e-300)
 FORMATS = "QQiqQfd"

@@ -10,6 +10,8 @@ from comfyui_kiln.backends.inductor.plan import planned
 from comfyui_kiln.backends.inductor.plan.arena import GPU_SPARE, Need, peak_bytes, place
 from comfyui_kiln.backends.inductor.wrapper_load import wrapper_globals
 
+pytestmark = pytest.mark.torch_internals
+
 MB = 1 << 20
 
 

@@ -42,7 +42,7 @@ def built():
     return {}
 
 
-@pytest.fixture(params=["wrapper", "aoti", *DRAFT])
+@pytest.fixture(params=["wrapper", pytest.param("aoti", marks=pytest.mark.slow), *DRAFT])
 def artifact(request, built, tmp_path, comfyui):
     """`block` with symbolic sizes, built once per recipe."""
     if request.param not in built:
@@ -128,6 +128,7 @@ def test_loading_needs_neither_the_folder_afterwards_nor_writes_to_it(artifact, 
     assert worst_error(program, block, block_inputs()) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_server_runs_artifacts_without_inductor_or_any_process(tmp_path):
     def layer(rows, matrix):
         return [functional.silu(functional.linear(rows, matrix.float()))]

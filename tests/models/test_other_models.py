@@ -69,7 +69,7 @@ def test_a_latent_upscaler(run, name):
     assert_mostly_compiled(run(name, size=128, frames=3), least=0.7)
 
 
-@pytest.mark.parametrize("name", ["t5", pytest.param("clip", marks=slow), pytest.param("qwen", marks=slow)])
+@pytest.mark.parametrize("name", ["clip", pytest.param("t5", marks=slow), pytest.param("qwen", marks=slow)])
 def test_a_text_encoder_takes_any_length_weighted_tokens_and_a_lora(run, name):
     plain = assert_mostly_compiled(run(name, text="a clay vase in a kiln"))
     weighted = assert_mostly_compiled(run(name, text="a (clay:1.6) vase in a kiln"))

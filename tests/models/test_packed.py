@@ -35,6 +35,7 @@ def twins_of(server, loader, **settings):
     return render_twins(server, graph=loaded_by(loader, "inductor", "wan", **SETTINGS, **settings))
 
 
+@pytest.mark.slow
 def test_gguf_runs_packed_and_a_lora_finds_its_artifact_built(server):
     bare = render_twins(server, "wan", checkpoint_dtype="q4k", **SETTINGS).assert_right_and_compiled(share=0.999)
     assert "uint8" in block_weight_types(server)

@@ -96,7 +96,8 @@ def test_the_wheel_has_its_extras_and_never_asks_for_torch(wheel):
     assert [line for line in metadata.get_all("Requires-Dist") if "extra ==" not in line] == ["psutil", "pydantic>=2"]
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git_url", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("origin", ["wheel", "git_url"])
+@pytest.mark.slow
 def test_an_installed_kiln_links_renders_and_unlinks(request, origin, shipped, tmp_path):
     environment = Environment(tmp_path / "venv")
     extra = "[iree]" if origin == "wheel" else ""

@@ -75,7 +75,7 @@ def cases():
     for name in ("inductor", "iree"):
         for rung, recipe in enumerate(backends.backend(name).recipes(CPU)):
             for precision in ERRORS:
-                marks = [pytest.mark.slow] if rung or precision == "fp16" else []
+                marks = [pytest.mark.slow] if rung or precision == "fp16" or name == "iree" else []
                 yield pytest.param(name, recipe, precision, marks=marks, id=f"{name}-{recipe.name}-{precision}")
 
 

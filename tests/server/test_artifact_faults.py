@@ -85,6 +85,7 @@ def test_running_out_of_memory_in_the_comparison_falls_back(tampered):
     render_twins(server).assert_right_and_compiled(0.99)
 
 
+@pytest.mark.slow
 def test_an_artifact_that_breaks_the_gpu_is_quarantined_and_the_next_start_says_so(warm_cache, tmp_path):
     """As on a card, the artifact's own call returns, and whatever runs next fails."""
     fault = "raise RuntimeError('CUDA error: an illegal memory access was encountered')"

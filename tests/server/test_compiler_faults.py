@@ -62,6 +62,7 @@ def own_bench(tmp_path, cold):
     return Bench(tmp_path, cold[0])
 
 
+@pytest.mark.slow
 def test_a_compiler_that_spins_is_shown_and_stopped_and_not_waited_for_again(bench):
     bench.reset("spin")
     options = {"timeout_s": 50}
@@ -126,8 +127,9 @@ def test_an_importer_that_segfaults_takes_only_the_worker(bench):
 
 @pytest.mark.parametrize(
     ("fault", "kind", "words"),
-    [("refuse", "compiler", "refuses"), pytest.param("disk", "disk", "No space", marks=pytest.mark.slow)],
+    [("refuse", "compiler", "refuses"), ("disk", "disk", "No space")],
 )
+@pytest.mark.slow
 def test_other_failures_are_told_apart(bench, fault, kind, words):
     bench.reset(fault)
     twins = bench.render()

@@ -44,6 +44,7 @@ def with_compiled_controlnet(graph, kiln, node="ControlNetApply", **inputs):
     return graph
 
 
+@pytest.mark.slow
 def test_a_pack_that_converts_a_compiled_controlnet_gets_what_it_expects(server, kiln):
     def render(**inputs):
         graph = with_compiled_controlnet(twin_workflow(kiln=kiln, controlnet=1.0), kiln, "TestApplyMasked", **inputs)

@@ -45,6 +45,7 @@ def test_layers_that_share_a_weight_for_one_run_have_their_own_in_the_next(serve
     assert replayed(render_twins(server, "wan", seed=4, **SMALL).assert_right_and_compiled()) > 0
 
 
+@pytest.mark.slow
 def test_an_object_patch_of_a_layers_class_is_followed(server, plain):
     twins = assert_followed(render_twins(server, "wan", after=[patch("subclass", 3.0)], **SMALL), plain)
     assert twins.compiled > 0 < twins.eager

@@ -30,8 +30,10 @@ def assert_ran_as_in_eager(server):
     ("kind", "share", "reason"),
     [
         ("image_prompt", 0.9, "the patch attn2 reaches it"),
-        ("attention_override", 0.7, ""),
-        ("instance_forward", 0.85, "another pack replaced forward on its FeedForward"),
+        pytest.param("attention_override", 0.7, "", marks=pytest.mark.slow),
+        pytest.param(
+            "instance_forward", 0.85, "another pack replaced forward on its FeedForward", marks=pytest.mark.slow
+        ),
         ("class_forward", 0.7, "another pack replaced FeedForward.forward"),
         pytest.param("attention_function", 0.7, "another pack replaced the attention function", marks=pytest.mark.slow),
         pytest.param("torch_function", 0.6, "another pack replaced F.gelu", marks=pytest.mark.slow),
@@ -122,6 +124,7 @@ def test_a_copy_of_what_kiln_leaves_in_the_options_is_small(server):
     assert 0 < server.post("/test/runs")["copied bytes"] < 2000
 
 
+@pytest.mark.slow
 def test_a_replaced_torch_function_is_followed_and_costs_no_artifact(server, cache, tmp_path):
     """Each is there from the server's start, then gone, and then comes after a compiled run."""
     render_twins(server)
@@ -154,6 +157,7 @@ def flop_share(twins):
     return float(re.search(r"([\d.]+)% of its FLOPs ran compiled", twins.report)[1])
 
 
+@pytest.mark.slow
 def test_a_module_that_is_injected_at_loading_is_in_the_first_report(server):
     plain = render_twins(server)
     injected = assert_patched(render_twins(server, after=[patch("injects_module")]), plain, 0.8)

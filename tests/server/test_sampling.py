@@ -25,7 +25,7 @@ def test_a_cold_cache_is_built_in_a_child(cold):
     assert state["compilers"] == []
 
 
-@pytest.mark.parametrize("model", ["sd15", "sdxl", pytest.param("flux", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("model", ["sd15", *(pytest.param(each, marks=pytest.mark.slow) for each in ("sdxl", "flux"))])
 def test_the_latent_is_eagers(server, model):
     render_twins(server, model).assert_right_and_compiled()
 
@@ -50,6 +50,7 @@ def test_pytorch_attention_after_a_restart_needs_no_compiler(server, cache, tmp_
         assert restarted.get("/test/state")["compilers"] == []
 
 
+@pytest.mark.slow
 def test_a_warm_run_has_the_bits_of_the_cold_one_and_other_branches_those_of_plain_comfyui(cold, warm_cache, tmp_path):
     with start_server(tmp_path / "with", warm_cache) as restarted:
         warm = render_twins(restarted, options=STATIC, before=[patch("watched")]).assert_right_and_compiled()
@@ -62,6 +63,7 @@ def test_a_warm_run_has_the_bits_of_the_cold_one_and_other_branches_those_of_pla
     assert not np.array_equal(warm.latent, expected)
 
 
+@pytest.mark.slow
 def test_the_first_picture_does_not_wait_in_background_mode(tmp_path):
     with start_server(tmp_path) as server:
         first = render_twins(server, kiln={"mode": "background"})

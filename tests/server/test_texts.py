@@ -88,6 +88,7 @@ def test_a_card_names_the_file_and_the_diagnostics_name_nothing_private(lacking)
     assert lacking.get("/kiln/models")["balance"]["spent_s"] > 0
 
 
+@pytest.mark.slow
 def test_cancel_all_ends_a_benchmarks_builds(lacking):
     graph = {name: node for name, node in workflow("sd15").items() if name in ("loader", "positive", "empty")}
     add_node(graph, "benchmark", "KilnBenchmark", model=["loader", 0], positive=["positive", 0], latent=["empty", 0])

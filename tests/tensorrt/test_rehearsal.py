@@ -10,7 +10,7 @@ import pytest
 
 from locations import PACK_ROOT
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="imports the Linux wheel")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="imports the Linux wheel")]
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,6 @@ def results(compiler_wheel, folder):
         ("masked attention, plain", 1e-5, 1),
     ],
 )
-@pytest.mark.slow
 def test_every_op_has_a_converter_and_new_weights_and_sizes_give_eagers_result(results, case, tolerance, shapes_taken):
     result = results[case]
     assert result["accepted"] == [True] * shapes_taken + [False] * (6 - shapes_taken)

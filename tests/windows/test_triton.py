@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from locations import comfyui_path
+from support.cubins import architecture_of
 from support.systems import windows_only
 from windows.portable import Portable
 
@@ -28,5 +29,5 @@ def test_a_block_builds_for_an_nvidia_card(tmp_path):
     assert (found["has_headers"], found["missing"]) == (False, [])
     cubins = [(artifact / binary["file"]).read_bytes() for binary in found["handle"]["binaries"]]
     assert len(cubins) > 5
-    assert all(cubin.startswith(b"\x7fELF") and b"sm_89" in cubin for cubin in cubins)
+    assert all(architecture_of(cubin) == "sm_89" for cubin in cubins)
     assert not list(portable.temp.rglob("*.pyd")), "Triton's driver was not built"

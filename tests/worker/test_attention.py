@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 
 from comfyui_kiln.worker.attention import AttentionStandIn
 
+pytestmark = pytest.mark.torch_internals
+
 SMALL = st.integers(1, 3)
 
 

@@ -5,6 +5,8 @@ import pytest
 
 from comfyui_kiln.worker.errors import describe
 
+pytestmark = pytest.mark.torch_internals
+
 GARBAGE = b"#0 0x7ff\xff\xfeE#1x c0x0e7pftfi\x00on error: unknown option -frelated\n"
 
 

@@ -18,6 +18,9 @@ from comfyui_kiln.worker.examples import shared_weights
 from comfyui_kiln.worker.trace import Trace
 from inductor.programs import BACKEND, error
 from support import build_requests as requests
+from support.cubins import architecture_of
+
+pytestmark = pytest.mark.torch_internals
 
 LIMITS = Limits(600, 8 << 30, 120)
 needs_cuda_torch = pytest.mark.skipif(torch.version.cuda is None, reason="this torch has no CUDA support")
@@ -33,7 +36,7 @@ def test_a_worker_builds_for_a_card_that_it_cannot_see(tmp_path, comfyui):
         answer = worker.run(task, LIMITS)
         assert answer.kind is None, answer.log
         cubins = list((answer.folder / messages.ARTIFACT).glob("*.cubin"))
-        assert cubins and all(b"sm_89" in cubin.read_bytes() for cubin in cubins)
+        assert cubins and all(architecture_of(cubin.read_bytes()) == "sm_89" for cubin in cubins)
         assert "trial" not in (answer.folder / messages.STAGES).read_text()
         assert worker.idle_bytes < WORKER_RAM_BYTES
     assert answer.record["trial"]["shapes"] == [[1, 512, 4, 4]]

@@ -9,6 +9,8 @@ from harness import has_gpu
 from locations import PACK_ROOT
 from workflows.examples import FOLDER, node_id, seeded, write_seeded_files
 
+pytestmark = pytest.mark.slow
+
 
 def queue_workflow(server, path):
     command = [sys.executable, PACK_ROOT / "scripts" / "queue_workflow.py", path, "--server", server.url]
@@ -32,7 +34,6 @@ def without_builds(tmp_path):
     return write
 
 
-@pytest.mark.slow
 def test_it_prints_the_report(server, without_builds):
     done = queue_workflow(server, without_builds())
     assert done.returncode == 0, done.stderr
