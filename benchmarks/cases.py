@@ -37,6 +37,7 @@ _NO_PLANS, _NO_GRAPHS = {"KILN_FLAGS": '{"inductor": ["launch_plan=false"]}'}, {
 _CURES = (
     Contender("no-cure", _DEFAULT_WIDGETS, env=_NO_PLANS | _NO_GRAPHS),
     Contender("launch-plans", _DEFAULT_WIDGETS, env=_NO_GRAPHS),
+    Contender("no-cure-but-a-wrapper", _DEFAULT_WIDGETS, node=("BenchmarkWrapper", {}), env=_NO_PLANS | _NO_GRAPHS),
     Contender("block-graphs", _DEFAULT_WIDGETS, node=("BenchmarkWrapper", {}), env=_NO_PLANS),
     Contender("whole-steps", _DEFAULT_WIDGETS, env=_NO_PLANS),
 )
@@ -243,7 +244,7 @@ CASES = {
     "sdxl-fp32": Case("sdxl-slice", "sdxl", "fp32", has_convolutions=True),
     "sdxl-bf16": Case("sdxl-slice", "sdxl", "bf16", has_convolutions=True),
     "wan-bf16": Case("wan-slice", "wan", "bf16"),
-    "host": Case("wan-narrow", "wan-narrow", "fp32", (CORE,), size=32, steps=50, has_one_thread=True),
+    "host": Case("wan-narrow", "wan-narrow", "fp32", (CORE, "no-cure", "launch-plans"), size=32, steps=50, has_one_thread=True),
     "mock-unet": _mocked("sd15", "fp16"),
     "mock-wan": _mocked("wan-narrow", "fp16"),
     "mock-cures": replace(_mocked("wan-narrow", "fp16"), visitors=tuple(each.name for each in _CURES)),

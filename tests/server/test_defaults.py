@@ -78,7 +78,7 @@ def test_dear_first_steps_do_not_make_it_give_up(warmed):
 
 
 def test_the_switch_reaches_controlnets_upscalers_and_encoders_and_the_report_lists_each(warmed):
-    server = warmed[0]
+    settle(server := warmed[0])
     graph = workflow("sd15", size=32, steps=1, controlnet=1.0, report=True)
     upscaler, encoder = (add_node(graph, name, "HarnessNetwork", name=name) for name in ("compact", "clip"))
     graph["controlled"]["inputs"]["image"] = add_node(

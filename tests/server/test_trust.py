@@ -40,11 +40,13 @@ def test_the_rotation_finds_what_goes_wrong_later_and_that_step_is_redone(built,
     cache, marker = copy_cache(built, tmp_path / "cache"), tmp_path / "wrong"
     tamper(cache, "WanAttentionBlock", f"if __import__('os').path.exists({str(marker)!r}): outputs[0] = outputs[0] * 2")
     with start_server(tmp_path, cache, env={"KILN_CHECK_PERCENT": "1000000"}) as server:
-        first, again = (render_twins(server, **WAN).assert_right_and_compiled(0.99) for _ in range(2))
-        assert again.comparisons == 1 and np.array_equal(first.latent, again.latent)
+        # In a run's first step, the turn may fall on a region that is too light to be compiled.
+        first, *later = (render_twins(server, **WAN).assert_right_and_compiled(0.99) for _ in range(CALLS))
+        assert max(twins.comparisons for twins in later) == 1
+        assert all(np.array_equal(first.latent, twins.latent) for twins in later)
 
         marker.touch()
-        for _ in range(CALLS):
+        for _ in range(2 * CALLS):
             if (twins := render_twins(server, **WAN)).failures:
                 break
             assert twins.error > 10 * TOLERANCE
