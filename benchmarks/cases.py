@@ -244,7 +244,9 @@ CASES = {
     "sdxl-fp32": Case("sdxl-slice", "sdxl", "fp32", has_convolutions=True),
     "sdxl-bf16": Case("sdxl-slice", "sdxl", "bf16", has_convolutions=True),
     "wan-bf16": Case("wan-slice", "wan", "bf16"),
-    "host": Case("wan-narrow", "wan-narrow", "fp32", (CORE, "no-cure", "launch-plans"), size=32, steps=50, has_one_thread=True),
+    "host": Case(
+        "wan-narrow", "wan-narrow", "fp32", (CORE, "no-cure", "launch-plans"), size=32, steps=50, has_one_thread=True
+    ),
     "mock-unet": _mocked("sd15", "fp16"),
     "mock-wan": _mocked("wan-narrow", "fp16"),
     "mock-cures": replace(_mocked("wan-narrow", "fp16"), visitors=tuple(each.name for each in _CURES)),

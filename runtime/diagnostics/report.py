@@ -43,11 +43,15 @@ def _run(run: RunOutcome) -> str:
 def _account(account: Account) -> str:
     line = f"  {account.title}: {account.seconds:.3g} s, "
     if not account.compiled_s:
-        return f"{line}left alone. {account.reason}"
+        return f"{line}left alone. {account.reason()}"
     gain = "no time without Kiln to compare with"
     if account.eager_s is not None:
         gain = f"{account.eager_s / account.seconds:.1f}× the speed without Kiln"
     return f"{line}{math.floor(100 * account.compiled_s / account.seconds + 1e-9)}% compiled, {gain}"
+
+
+def _overview(accounts: Sequence[Account]) -> str:
+    return "\n".join(["Models in this prompt", *map(_account, accounts)]) if accounts else ""
 
 
 def _table(values: Mapping[str, tuple[Any, str]]) -> str:
@@ -87,7 +91,6 @@ def full_report(journal: Journal, settings: Settings, node_id: str) -> Callable[
     elif runs[-1].prompt_id != host.prompt_id():
         preface = "Nothing ran through a Kiln node in this prompt. This is the last prompt in which something did."
     accounts = journal.ledger.accounts()
-    overview = "\n".join(["Models in this prompt", *map(_account, accounts)]) if accounts else ""
     ran = {name for run in runs if run.prompt_id == host.prompt_id() for name in (run.kind, run.node_id)}
     idle = {kind for each, kind in _compile_nodes_before(node_id) if not {each, kind} & ran}
     sections = [
@@ -96,4 +99,4 @@ def full_report(journal: Journal, settings: Settings, node_id: str) -> Callable[
         for kind in sorted(idle if settings.mode != "off" else ())
     ]
     sections += settings_text(settings)
-    return lambda: "\n\n".join(filter(None, [overview, preface, last_report(runs), *sections]))
+    return lambda: "\n\n".join(filter(None, [_overview(accounts), preface, last_report(runs), *sections]))

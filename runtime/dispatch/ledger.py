@@ -1,6 +1,7 @@
 """Where the time of the latest prompt went: each model that ran, with Kiln or without."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -20,8 +21,8 @@ class Account:
     """Each run's seconds, weighed by the share of its work that ran compiled."""
     eager_s: float | None = 0.0
     """What it would have taken without Kiln. None if some compiled run has no baseline to tell."""
-    reason: str = ""
-    """Why nothing of it ran compiled."""
+    reason: Callable[[], str] = str
+    """Why nothing of it ran compiled. That changes as builds end."""
 
 
 class _Use(NamedTuple):
@@ -49,7 +50,9 @@ class Ledger:
         """The running prompt's, the longest first."""
         return sorted(self._current().values(), key=lambda account: -account.seconds)
 
-    def add_run(self, network_id: int, title: str, seconds: float, share: float, gain: float | None, why: str) -> None:
+    def add_run(
+        self, network_id: int, title: str, seconds: float, share: float, gain: float | None, why: Callable[[], str]
+    ) -> None:
         account = self._current().setdefault((title, network_id), Account(title))
         if self._used:
             self._ran[network_id] = self._ran.get(network_id, 0) + seconds
@@ -74,7 +77,8 @@ class Ledger:
             seconds = time.perf_counter() - min(use.since for use in uses) - sum(self._ran.values())
             account.seconds += max(0, seconds)
             account.eager_s = None if account.eager_s is None else account.eager_s + max(0, seconds)
-            account.reason = _OUT_OF_REACH if all(use.is_attached for use in uses) else _NO_NODE
+            reason = _OUT_OF_REACH if all(use.is_attached for use in uses) else _NO_NODE
+            account.reason = lambda: reason
         self._used, self._ran = {}, {}
 
     def _current(self) -> dict[tuple[str, int], Account]:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -295,7 +296,7 @@ class Run:
             self._steady_since,
             dispatch.node.node_id,
         )
-        why = outcome.summary().partition("\n")[2] or outcome.headline()
+        why = partial(_why_uncompiled, outcome)
         ledger, gain = self._journal.ledger, self._judge.gain()
         ledger.add_run(heading.network_id, heading.title, self._seconds, outcome.share(), gain, why)
         self._balance.add(saved_s=self._judge.saved_s, spent_s=self._spent_s)
@@ -306,6 +307,10 @@ class Run:
         if dispatch.planner.is_thorough or self._judge.would_repay(max(build_s, _SHORTEST_BUILDS_S)):
             try_rivals(plans, on_all=dispatch.planner.tries_all)
         self._regions, self._tree, self._latest_calls = [], None, []
+
+
+def _why_uncompiled(outcome: RunOutcome) -> str:
+    return outcome.summary().partition("\n")[2] or outcome.headline()
 
 
 def _blame_launched(step: Step, error: Exception) -> None:

@@ -12,7 +12,7 @@ from harness import add_node, compiled_share, relative_error, workflow
 from harness.graphs import vae_workflow
 from support.injection import copy_cache
 from support.servers import patch, start_server
-from support.twins import TOLERANCE, open_jobs, render_twins, settle, wait_for
+from support.twins import TOLERANCE, node_texts, open_jobs, render_twins, settle, wait_for
 
 DEFAULTS = {"backend": "auto", "mode": "background"}
 SMALL = {"model": "wan", "size": 64}
@@ -92,6 +92,11 @@ def test_the_switch_reaches_controlnets_upscalers_and_encoders_and_the_report_li
         assert re.search(rf"{title}: [\d.e-]+ s, left alone. .*being built", overview), overview
     assert re.search(r"Text encoder \w+: [\d.e-]+ s, left alone. .*repay a build", overview), overview
     assert "SRVGGNetCompact" in {job["region"] for job in twins.jobs}
+
+    for job in open_jobs(server):
+        server.post(f"/kiln/jobs/{job['id']}/cancel")
+    ended = re.compile(r"Upscaler SRVGGNetCompact: .*(was cancelled|has ended since)")
+    wait_for(lambda: any(map(ended.search, node_texts(server))), timeout=30)
 
 
 def test_the_switch_changes_no_prompt_reaches_the_vae_and_is_remembered(warmed):
