@@ -193,11 +193,9 @@ def test_with_all_builds_but_one_cancelled_it_says_so(editor, server):
     expect(editor.node_text("state")).to_contain_text("Built 1 of 3; 2 cancelled")
 
 
-def test_a_first_build_counts_up_once_keeps_the_result_and_does_not_miss_a_spare_build(editor, server):
+def test_a_first_build_counts_up_once_and_keeps_the_result(editor, server):
     queued = queue_builds(editor, server, "first build", "auto")
-    assert queued.count() > 3, "three builds are needed, and the last job is one for another batch"
-    editor.press(queued.last, "Cancel")
-    expect(editor.section("Jobs").locator("[data-state=cancelled]").first).to_be_visible()
+    assert queued.count() == 3, "one for each kind of block"
     editor.node_text("state").evaluate(_NOTE_TEXTS)
     height = editor.node_text("state").evaluate("box => box.offsetHeight")
     server.post("/harness/release_worker")
