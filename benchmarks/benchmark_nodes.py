@@ -10,6 +10,7 @@ from typing import Any
 import execution
 import torch
 from aiohttp import web
+from comfy.comfy_types import IO
 from comfy.model_management import get_torch_device
 from server import PromptServer
 from torch._decomp import get_decompositions
@@ -149,17 +150,12 @@ class Wrapper(_ModelPatch):
         return (patched,)
 
 
-class _AnyType(str):
-    def __ne__(self, other: object) -> bool:
-        return False
-
-
 class Peer:
     """torch.compile or OpenVINO, where core has no node. It changes the model, so it needs a server of its own."""
 
     CATEGORY = "benchmark"
     FUNCTION = "patch"
-    RETURN_TYPES = (_AnyType("*"),)
+    RETURN_TYPES = (IO.ANY,)
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:

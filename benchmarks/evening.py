@@ -89,7 +89,7 @@ def _prompts(size: int, steps: int) -> Iterator[Graph]:
         if number % 5 == 0:
             vae = add_node(graph, "vae", "VAELoader", vae_name=SeededFile("vae", MODEL).name)
             pictures = add_node(graph, "decode", "VAEDecode", vae=vae, samples=latent)
-            latent = add_node(graph, "pixels", "HarnessImageAsLatent", image=pictures)
+            latent = add_node(graph, "pixels", "HarnessAsLatent", value=pictures)
         graph["main"]["inputs"]["samples"] = latent
         yield graph
 

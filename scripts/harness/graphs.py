@@ -124,7 +124,7 @@ def vae_workflow(
     for branch, link in branches.items():
         if "Decode" in node:
             pictures = add_node(graph, f"{branch}_vae", node, vae=link, samples=noise, **widgets)
-            result = add_node(graph, f"{branch}_pixels", "HarnessImageAsLatent", image=pictures)
+            result = add_node(graph, f"{branch}_pixels", "HarnessAsLatent", value=pictures)
         else:
             result = add_node(graph, f"{branch}_vae", node, vae=link, pixels=["noise", 1], **widgets)
         add_node(graph, branch, "SaveLatent", samples=result, filename_prefix=branch)

@@ -113,7 +113,7 @@ def test_under_the_switch_while_nothing_is_built(tmp_path):
     def with_vae(graph):
         vae = add_node(graph, "vae", "VAELoader", vae_name=SeededFile("vae", "sd15").name)
         pictures = add_node(graph, "decode", "VAEDecode", vae=vae, samples=["main_sampler", 0])
-        graph["main"]["inputs"]["samples"] = add_node(graph, "pixels", "HarnessImageAsLatent", image=pictures)
+        graph["main"]["inputs"]["samples"] = add_node(graph, "pixels", "HarnessAsLatent", value=pictures)
         graph["report"]["inputs"]["value"] = ["pixels", 0]
         return graph
 

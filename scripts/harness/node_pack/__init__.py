@@ -3,7 +3,7 @@
 from .encoders import EncoderLora
 from .flops import CountFlops, install_flops_route
 from .gguf_layers import GgufLoader
-from .inputs import FlatLatent, FreshLatent, ImageAsLatent, LatentStreams, SeededConditioning, SeededImage, VAENoise
+from .inputs import FlatLatent, FreshLatent, LatentStreams, SeededConditioning, SeededImage, VAENoise
 from .measurements import install_measurements
 from .networks import AsLatent, Fresh, Noise, SeededNetwork
 from .stated_models import install_stated_models
@@ -21,7 +21,6 @@ NODE_CLASS_MAPPINGS = {
     "HarnessFreshLatent": FreshLatent,
     "HarnessGgufLoader": GgufLoader,
     "HarnessImage": SeededImage,
-    "HarnessImageAsLatent": ImageAsLatent,
     "HarnessLatentStreams": LatentStreams,
     "HarnessVAENoise": VAENoise,
 }

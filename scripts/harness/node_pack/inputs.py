@@ -136,21 +136,6 @@ class VAENoise:
         return {"samples": latent}, torch.rand(frames, height, width, 3, generator=generator)
 
 
-class ImageAsLatent:
-    """Lets SaveLatent store pictures without rounding them."""
-
-    CATEGORY = "harness"
-    FUNCTION = "wrap"
-    RETURN_TYPES = ("LATENT",)
-
-    @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"image": ("IMAGE",)}}
-
-    def wrap(self, image: torch.Tensor) -> tuple[dict[str, torch.Tensor]]:
-        return ({"samples": image},)
-
-
 class FreshLatent:
     """Passes a latent on and is never cached, so the sampler runs again while the model stays loaded.
 

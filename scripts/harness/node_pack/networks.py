@@ -14,6 +14,7 @@ import comfy.sd
 import folder_paths
 import nodes
 import torch
+from comfy.comfy_types import IO
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
@@ -22,12 +23,6 @@ from .encoders import ENCODERS, seed_weights
 Make = Callable[[], Any]
 
 
-class _AnyType(str):
-    def __ne__(self, other: object) -> bool:
-        return False
-
-
-ANY = _AnyType("*")
 _OPS = {"operations": comfy.ops.disable_weight_init}
 _SWIN = {"upscale": 4, "window_size": 8, "img_size": 48, "mlp_ratio": 2.0, "upsampler": "pixelshuffle"}
 _LTX_UPSCALER = {"in_channels": 128, "mid_channels": 64, "num_blocks_per_stage": 2, "dims": 3}
@@ -145,7 +140,7 @@ _NEWER = ("rife", "film", "ltx-upscaler", "minimax-vae", "seedvr2-vae")
 class SeededNetwork:
     CATEGORY = "harness"
     FUNCTION = "make"
-    RETURN_TYPES = (ANY,)
+    RETURN_TYPES = (IO.ANY,)
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
@@ -161,11 +156,11 @@ class Fresh:
 
     CATEGORY = "harness"
     FUNCTION = "forward"
-    RETURN_TYPES = (ANY,)
+    RETURN_TYPES = (IO.ANY,)
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"value": (ANY,)}}
+        return {"required": {"value": (IO.ANY,)}}
 
     @classmethod
     def IS_CHANGED(cls, **inputs: Any) -> str:
@@ -176,7 +171,7 @@ class Fresh:
 
 
 class AsLatent:
-    """Lets SaveLatent store pictures, a conditioning or a vision encoder's output."""
+    """Lets SaveLatent store pictures without rounding them, a conditioning or a vision encoder's output."""
 
     CATEGORY = "harness"
     FUNCTION = "wrap"
@@ -184,7 +179,7 @@ class AsLatent:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
-        return {"required": {"value": (ANY,)}}
+        return {"required": {"value": (IO.ANY,)}}
 
     def wrap(self, value: Any) -> tuple[dict[str, torch.Tensor]]:
         if isinstance(value, dict):
