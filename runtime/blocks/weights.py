@@ -16,7 +16,7 @@ from .capture import capture_weights, computes_as_plain, examine
 from .fetcher import Fetcher, Layers
 from .layout import Layout, layout_of
 from .on_pages import OnPages
-from .packed import PackedLayer
+from .packed import PackedLayer, is_patched
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _weight_patches, _bias_patches = attrgetter("weight_function"), attrgetter("bias_function")
@@ -128,7 +128,8 @@ class Weights:
     def page_in(self) -> None:
         """Dynamic VRAM hands out a LoRA's exact result once, and from then on its copy rounded to the stored type."""
         with self.looking():
-            for layer in filter(host.is_paged, self._borrowed):
+            # A layer that the artifact calls would give eager the exact result, and the artifact the rounded one.
+            for layer in filter(host.is_paged, [*self._borrowed, *filter(is_patched, self.opaque_layers)]):
                 _, give_back = host.borrow_weights(layer, *self._dtypes(layer), self.device, is_on_own_stream=False)
                 if give_back is not None:
                     give_back()

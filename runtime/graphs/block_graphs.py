@@ -11,7 +11,7 @@ from ..blocks.call import Call
 from ..dispatch.region import Dispatch
 from ..dispatch.step import Step
 from ..planning.plan import Compiled
-from .cuda_graphs import CALL_BYTES_PER_INPUT_BYTE, CudaGraphs
+from .cuda_graphs import CALL_BYTES_PER_INPUT_BYTE, CudaGraphs, Key
 from .recorder import MOVING_WEIGHTS
 from .rehearsals import lack_of_rehearsal
 
@@ -33,6 +33,8 @@ class BlockGraphs:
         self._orders: dict[Hashable, tuple[list[int], list[int]]] = {}
         self.launches, self.obstacle = 0, ""
         self._settings: Hashable = None
+        self.sighted: set[Key] = set()
+        """The calls that found no graph."""
 
     def begin_step(self, step: Step) -> None:
         self._settings, step.launcher = host.arithmetic_settings(), self
@@ -53,6 +55,7 @@ class BlockGraphs:
             self.launches += 1
             return outputs
         outputs = program(list(tensors))
+        self.sighted.add(key)
         if graphs.is_due(key, _SIGHTINGS):
             need = CALL_BYTES_PER_INPUT_BYTE * sum(tensor.nbytes for tensor in call.tensors)
             tape = of_one_call(tensors, len(outputs))

@@ -8,7 +8,7 @@ All graphs are dropped together or not at all: the end of one frees the cuBLAS w
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -27,7 +27,7 @@ _MOST_GRAPHS = 1024
 _MOST_SIGHTINGS = 8192
 _NEGLIGIBLE_SHARE = 0.03
 """Of the card's memory. Graphs that hold less stay when ComfyUI is short of it, and when a run did not use them."""
-_REPLAYS_TO_REPAY = 8
+REPLAYS_TO_REPAY = 8
 """A recording runs its program three times."""
 
 Key = tuple[Hashable, ...]
@@ -70,6 +70,10 @@ class CudaGraphs:
             return False
         self._tried.add(key)
         return True
+
+    def forget_sightings(self, keys: Iterable[Key]) -> None:
+        for key in keys:
+            del self._sightings[key]
 
     def record(
         self,
@@ -133,7 +137,7 @@ class CudaGraphs:
         """Tells whether there were any. Those that are still needed are recorded again."""
         count, devices = len(self._graphs), list(self._pools)
         if count:
-            self._patience = 1 if self._replays >= _REPLAYS_TO_REPAY * count else 2 * self._patience
+            self._patience = 1 if self._replays >= REPLAYS_TO_REPAY * count else 2 * self._patience
         for table in (self._graphs, self._sightings, self._used, self._tried, self._pools):
             table.clear()
         self._buffer_bytes = self._pool_bytes = self._replays = 0

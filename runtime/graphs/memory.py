@@ -8,6 +8,7 @@ from typing import TypeVar
 from ...backends import Program
 from ...contract.tape import Tape, program_of
 from .. import host
+from .cuda_graphs import REPLAYS_TO_REPAY
 from .whole_step import WholeStep
 
 _MOST_PROGRAMS = 8
@@ -26,6 +27,14 @@ class KeptProgram:
     """Whether it has given the model's own result."""
     is_host_bound: bool | None = None
     """When it runs without a graph. None until such a step has been timed."""
+    patience: int = 1
+    """Steps without a graph before one is recorded. Weights that move between short runs would get one each time."""
+    launches: int | None = None
+    """Of its graphs, since the last recording if there was one."""
+
+    def note_recording(self) -> None:
+        is_repaid = self.launches is None or self.launches >= REPLAYS_TO_REPAY
+        self.patience, self.launches = 1 if is_repaid else 2 * self.patience, 0
 
 
 @dataclass

@@ -147,6 +147,7 @@ class Replay:
             key = graphs and graphs.key(kept.program, host.arithmetic_settings(), tensors[copied:])
             if graphs and key and (outputs := graphs.replay(key, tensors[:copied])) is not None:
                 self.launches += 1
+                kept.launches = (kept.launches or 0) + 1
                 return outputs
             try:
                 outputs = kept.program(tensors)
@@ -171,12 +172,14 @@ class Replay:
         whole, kept = written.whole, written.kept
         if not kept.is_host_bound:
             self.obstacle_to_graph = DEVICE_BOUND
-        elif graphs.is_due(key, 1):
+        elif graphs.is_due(key, kept.patience):
             need = whole.peak_bytes() + CALL_BYTES_PER_INPUT_BYTE * whole.largest_call_bytes
             inputs, weights = tensors[: whole.copied], tensors[whole.copied :]
             obstacle = lack_of_rehearsal(self._dispatch, whole.plans, whole.tape, need)
             self.obstacle_to_graph = obstacle or graphs.record(key, kept.program, inputs, weights, outputs, need)
             self._dispatch.step.is_steady = False
+            if not self.obstacle_to_graph:
+                kept.note_recording()
 
     def _give_up(self, arguments: Arguments, reason: str) -> None:
         self.obstacle, self._attempts[arguments.kind] = reason, _ATTEMPTS

@@ -73,6 +73,9 @@ class RunGraphs:
     def end_run(self) -> str:
         replay, workload, launches = self._replay, self._workload, self._launches()
         if self._graphs:
+            if replay and replay.steps and self._blocks:
+                # The first steps of several runs must not add up to graphs of blocks, which whole steps leave unused.
+                self._graphs.forget_sightings(self._blocks.sighted)
             self._graphs.end_run()
         notes = []
         if replay and replay.steps:
