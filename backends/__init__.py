@@ -25,6 +25,7 @@ __all__ = [
     "UnsupportedError",
     "backend",
     "builder",
+    "calls_back",
     "draft",
     "recipe_names",
 ]
@@ -43,8 +44,17 @@ def draft(name: str, device: "torch.device") -> Recipe | None:
 
 def recipe_names(name: str) -> list[str]:
     """Of the recipes that the backend has for any device."""
+    return list(dict.fromkeys(recipe.name for recipe in _all_recipes(name)))
+
+
+def calls_back(name: str) -> bool:
+    """Whether its artifacts can call Python and torch's own kernels. A process that sees no card may ask too."""
+    return any(recipe.calls_back for recipe in _all_recipes(name))
+
+
+def _all_recipes(name: str) -> list[Recipe]:
     ladders = importlib.import_module(f".{name}.backend", __name__).LADDERS
-    return list(dict.fromkeys(recipe.name for recipes in ladders.values() for recipe in recipes))
+    return [recipe for recipes in ladders.values() for recipe in recipes]
 
 
 def builder(name: str) -> Builder:

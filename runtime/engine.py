@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from ..backends.kept_files import KEPT_FILES
 from ..backends.ops.fastest_attention import CHOOSER
 from ..backends.source import checkout_digest
 from ..contract import packs
@@ -79,7 +80,7 @@ class Engine:
         self.failures = FailureLog(self.jobs, self.cache.own.root, self.temp)
         history, breaker, runs = History(self.cache), CircuitBreaker(), self.cache.own.root / "runs"
         _announce_quarantines(runs, history, self.failures)
-        CHOOSER.notes = history
+        CHOOSER.notes, KEPT_FILES.folder = history, self.cache.own.root / "backends"
         self._recorder = CrashRecorder(runs)
         self.library = Library(self.cache, self.temp)
         self._records = Records(self.library, history, breaker, self.failures)

@@ -25,6 +25,8 @@ TEST_TOOLS = ["pytest==9.2.0", "pytest-xdist==3.9.0", "hypothesis==6.178.0", "gg
 OTHER_TOOLS = ["ruff==0.17.8", "mypy==2.5.0", "types-psutil", "import-linter==2.18", "playwright==1.66.1"]
 MOCK_CARD = ["ml_dtypes", "scipy"]
 COMPILERS = ["iree-base-compiler==3.14.0", "iree-base-runtime==3.14.0"]
+# It serves one release of torch, so only the pinned one gets it.
+TENSORRT = ["torch-tensorrt-rtx==2.14.0; sys_platform != 'darwin'", "tensorrt-rtx==1.6.1.120; sys_platform != 'darwin'"]
 # ComfyUI 0.3.75 imports it without listing it.
 UNDECLARED = ["requests"]
 INSTALLED_SEPARATELY = {"torch", "torchvision", "torchaudio"}
@@ -67,7 +69,7 @@ def _prepare(extras: Sequence[str], torch: str | None) -> str:
     if torch:
         _install_with_torch(python, torch, packages)
     else:
-        _install_pinned(python, [*TORCH, *packages])
+        _install_pinned(python, [*TORCH, *TENSORRT, *packages])
     if extras:
         subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-deps", *extras], check=True)
     return python

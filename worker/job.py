@@ -19,6 +19,7 @@ from .precision import lower_precision
 from .size_guards import size_guards
 from .skeleton import Unimportable
 from .source_paths import blank_source_paths
+from .torch_attention import refuse_open_choice
 from .trace import Trace
 from .trial import first_run
 from .trial_plan import plan_trial
@@ -64,7 +65,11 @@ def _build(task: messages.BuildTask, folder: Path, on_stage: Callable[[str], Non
         return {"guards": trace.guards(), "declined": str(reason)}
     called = _called_back(program)
     needs = called or ("the kernels of quantised layers" if trace.has_packed_layers else None)
-    if needs and not backends.backend(task["backend"]).recipes(trace.device, task["target"])[0].calls_back:
+    calls_back = backends.calls_back(task["backend"])
+    if card and calls_back:
+        # The other backends bring their own attention.
+        refuse_open_choice(program)
+    if needs and not calls_back:
         return {"guards": trace.guards(), "declined": f"this backend cannot call {needs}", "calls_back": True}
     casts = trace.casts(program)
     precision = task.get("precision", "model")

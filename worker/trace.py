@@ -25,7 +25,7 @@ from .packed_layer import PackedLinear
 from .size_guards import formula_in_sizes
 from .skeleton import Skeleton
 from .stand_ins import StandIns
-from .torch_attention import EfficientAttention, refuse_open_choice
+from .torch_attention import EfficientAttention
 from .upscalers import masks_in_graph, set_seedvr_limit
 
 _READS_VALUES = "what it does depends on the values in its tensors"
@@ -123,8 +123,6 @@ class Trace:
             raise
         if exported.constants:
             raise Uncompilable("it makes tensors from Python data")
-        if self._is_fake:
-            refuse_open_choice(exported)
         return exported
 
     def weights_for_program(self, int8_copies: Sequence[int]) -> list[torch.Tensor]:

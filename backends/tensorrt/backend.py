@@ -3,14 +3,21 @@
 import functools
 import platform
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 import torch
 
+from ...contract.card import describe_card
 from ..interface import Backend, Handle, Missing, Program, Recipe
 from ..source import source_digest
-from .gpu import describe_gpu, require_support, workspace_limit
-from .packages import describe_packages, missing_packages
+from .gpu import describe_gpu, is_nvidia, require_support, uses_rtx, workspace_limit
+from .packages import PLAIN, RTX, describe_packages, missing_packages
+
+if TYPE_CHECKING:
+    from .engine import Engine
 
 RECIPES = (
     # Side streams keep several layers' activations alive at once.
@@ -25,13 +32,14 @@ LADDERS = {"cuda": RECIPES}
 class TensorRTBackend:
     def __init__(self) -> None:
         self._largest_scratch: dict[torch.device, int] = {}
+        self._engines: WeakSet[Engine] = WeakSet()
 
     def recipes(self, device: torch.device, target: str | None = None) -> Sequence[Recipe]:
         require_support(device, target)
-        return RECIPES
+        return [replace(recipe, builds_without_card=bool(target) or uses_rtx(device)) for recipe in RECIPES]
 
     def probe(self, device: torch.device, recipe: str) -> list[Missing]:
-        return missing_packages()
+        return missing_packages(RTX if uses_rtx(device) else PLAIN)
 
     def toolchain(self, device: torch.device) -> str:
         return describe_packages()
@@ -41,20 +49,25 @@ class TensorRTBackend:
             "tensorrt backend": source_digest("tensorrt"),
             "tensorrt": describe_packages(),
             "system": f"{platform.system()} {platform.machine()}",
-            "gpu": describe_gpu(device),
+            "gpu": describe_gpu(device, target),
         }
 
     def load(self, folder: Path, handle: Handle, device: torch.device) -> Program:
         from .engine import Engine
 
-        return Engine(folder, handle, device, on_scratch=functools.partial(self._note_scratch, device))
+        engine = Engine(folder, handle, device, on_scratch=functools.partial(self._note_scratch, device))
+        self._engines.add(engine)
+        return engine
 
     def workspace_bytes(self, device: torch.device) -> int:
         """An engine's scratch holds its activations too, so it can pass the limit that its kernels were given."""
-        return max(workspace_limit(device), self._largest_scratch.get(device, 0))
+        limit = workspace_limit(describe_card(device)) if is_nvidia(device) else 0
+        return max(limit, self._largest_scratch.get(device, 0))
 
     def release_memory(self) -> None:
-        """Engines keep nothing between calls: their scratch goes back to torch's allocator."""
+        """Engines hold no scratch between calls. This ends each run and each trial, so their kernels are kept now."""
+        for engine in list(self._engines):
+            engine.keep_kernels()
 
     def _note_scratch(self, device: torch.device, size: int) -> None:
         self._largest_scratch[device] = max(size, self._largest_scratch.get(device, 0))

@@ -1,13 +1,17 @@
 """The worker's half of the TensorRT backend."""
 
+import contextlib
+
 import torch
 
+from ...contract.card import describe_card, typical_card
 from ...contract.values import dtype_name
 from ..interface import Build, Handle
-from .gpu import describe_gpu, require_support, workspace_limit
+from .bindings import VARIES, Bindings
+from .gpu import architecture, describe_gpu, workspace_limit
 from .keywords import DEFAULTS, parse_flags
-from .lowering import lower, output_values
-from .packages import describe_packages
+from .lowering import input_values, lower, on_host, output_values
+from .packages import describe_packages, is_rtx
 from .ranges import choose_ranges
 from .timing_cache import private_timings
 
@@ -16,25 +20,34 @@ _ENGINE_FILE = "model.engine"
 
 def build(job: Build) -> Handle:
     device = job.inputs[0].device
-    require_support(device, job.target)
-    keywords = {**DEFAULTS, "workspace_size": workspace_limit(device), **parse_flags(job.flags)}
+    card = job.card or (typical_card(job.target) if job.target else describe_card(device))
+    # The RTX edition times no kernels that a limit could rule out, and would only refuse a long video's activations.
+    keywords = {**DEFAULTS, "workspace_size": 0 if is_rtx() else workspace_limit(card), **parse_flags(job.flags)}
 
     job.on_stage("compile: lower")
     program = lower(job.program)
     ranges = choose_ranges(program)
-    inputs = [f"kiln_input_{index}" for index in range(len(job.inputs))]
-    outputs = {f"kiln_output_{index}": value.dtype for index, value in enumerate(output_values(program))}
+    inputs: Bindings = {
+        f"kiln_input_{index}": {
+            "dtype": dtype_name(value.dtype),
+            "smallest": list(shapes.smallest),
+            "largest": list(shapes.largest),
+        }
+        for index, (value, shapes) in enumerate(zip(input_values(program), ranges, strict=True))
+    }
+    outputs: Bindings = {}
+    for index, value in enumerate(output_values(program)):
+        sizes = [size if isinstance(size, int) else VARIES for size in value.shape]
+        outputs[f"kiln_output_{index}"] = {"dtype": dtype_name(value.dtype), "smallest": sizes, "largest": sizes}
 
     job.on_stage("compile: build the engine")
-    valid_for = f"{describe_gpu(device)}; {describe_packages()}"
-    with torch.cuda.device(device), private_timings(job.folder, valid_for) as timings:
+    with contextlib.ExitStack() as stack:
+        if not is_rtx():
+            stack.enter_context(torch.cuda.device(device))
+            timings = private_timings(job.folder, f"{describe_gpu(device)}; {describe_packages()}")
+            keywords["timing_cache_path"] = str(stack.enter_context(timings))
         from .compiler import compile_engine
 
-        keywords["timing_cache_path"] = str(timings)
-        engine = compile_engine(program, job.inputs, ranges, inputs, list(outputs), keywords)
+        engine = compile_engine(on_host(program), ranges, inputs, outputs, keywords, architecture(card))
     (job.folder / _ENGINE_FILE).write_bytes(engine)
-    return {
-        "engine": _ENGINE_FILE,
-        "inputs": inputs,
-        "outputs": [[name, dtype_name(dtype)] for name, dtype in outputs.items()],
-    }
+    return {"engine": _ENGINE_FILE, "inputs": list(inputs.items()), "outputs": list(outputs.items())}

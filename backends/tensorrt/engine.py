@@ -1,7 +1,6 @@
 """Runs a saved engine on torch's tensors. All its memory is torch's, so ComfyUI sees it and can handle a lack of it."""
 
 import functools
-import importlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,11 +8,14 @@ from typing import Any
 import torch
 
 from ..interface import Handle
+from .bindings import VARIES, Binding, Bindings, binding, require_same
+from .compiled_kernels import CompiledKernels
+from .library import trt
 from .packages import is_rtx
 
-trt: Any = importlib.import_module("tensorrt_rtx" if is_rtx() else "tensorrt")
-
 _ALIGNMENT = 256
+_RUNS_TO_WATCH = 3
+"""After a new size, for kernels that TensorRT compiles in the background."""
 
 
 @functools.cache
@@ -29,18 +31,22 @@ class Engine:
         self, folder: Path, handle: Handle, device: torch.device, *, on_scratch: Callable[[int], None]
     ) -> None:
         self._device, self._on_scratch = device, on_scratch
-        self._outputs: dict[str, torch.dtype] = {name: getattr(torch, dtype) for name, dtype in handle["outputs"]}
+        inputs, outputs = dict(handle["inputs"]), dict(handle["outputs"])
+        self._outputs: dict[str, torch.dtype] = {name: getattr(torch, each["dtype"]) for name, each in outputs.items()}
+        self._kernels: CompiledKernels | None = None
+        self._runs_to_watch = 0
+        content = (folder / handle["engine"]).read_bytes()
         with torch.cuda.device(device):
             self._runtime = trt.Runtime(_start_tensorrt())
-            self._engine = self._runtime.deserialize_cuda_engine((folder / handle["engine"]).read_bytes())
+            self._engine = self._runtime.deserialize_cuda_engine(content)
             _require(self._engine is not None, "load the engine")
-            self._context = self._create_context()
+            names = list(map(self._engine.get_tensor_name, range(self._engine.num_io_tensors)))
+            self._check_tensors(names, inputs, outputs)
+            self._context = self._create_context(content)
             _require(self._context is not None, "create a context for the engine")
             # On the default stream TensorRT would wait for the whole device in every call.
             self._stream = torch.cuda.Stream(device)
-        names = {self._engine.get_tensor_name(index) for index in range(self._engine.num_io_tensors)}
-        self._inputs = {name: index for index, name in enumerate(handle["inputs"]) if name in names}
-        self._check_outputs(names - self._inputs.keys())
+        self._inputs = {name: index for index, name in enumerate(inputs) if name in names}
         self._input_shapes: list[torch.Size] | None = None
         self._output_shapes: dict[str, tuple[int, ...]] = {}
         self._scratch_bytes = 0
@@ -63,20 +69,38 @@ class Engine:
                 caller.wait_stream(self._stream)
         return list(outputs.values())
 
-    def _create_context(self) -> Any:
+    def keep_kernels(self) -> None:
+        """Call it when a run is over."""
+        if self._kernels and self._runs_to_watch:
+            self._runs_to_watch -= 1
+            with torch.cuda.device(self._device):
+                self._kernels.keep()
+
+    def _create_context(self, content: bytes) -> Any:
         strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if not is_rtx():
             return self._engine.create_execution_context(strategy)
         self._config = self._engine.create_runtime_config()
         self._config.set_execution_context_allocation_strategy(strategy)
+        self._kernels = CompiledKernels(self._config, content, self._device)
         return self._engine.create_execution_context(self._config)
 
-    def _check_outputs(self, names: set[str]) -> None:
-        # torch-tensorrt turns some slice assignments into updates in place, and merges outputs that are one tensor.
-        if any(self._engine.get_aliased_input_tensor(name) for name in names):
+    def _check_tensors(self, names: list[str], inputs: Bindings, outputs: Bindings) -> None:
+        engine = self._engine
+        # torch-tensorrt turns some slice assignments into updates in place.
+        if any(engine.get_aliased_input_tensor(name) for name in names if name not in inputs):
             raise RuntimeError("TensorRT error: the engine would write to its inputs")
-        if names != self._outputs.keys():
-            raise RuntimeError(f"TensorRT error: the engine gives {sorted(names)}, not {list(self._outputs)}")
+        for name in names:
+            form = engine.get_tensor_location(name), engine.get_tensor_format(name)
+            if form != (trt.TensorLocation.DEVICE, trt.TensorFormat.LINEAR):
+                raise RuntimeError(f"TensorRT error: the engine's {name} is no contiguous tensor on the card")
+        require_same(inputs, outputs, {name: self._binding_of(name, name in inputs) for name in names})
+
+    def _binding_of(self, name: str, is_input: bool) -> Binding:
+        smallest = largest = tuple(self._engine.get_tensor_shape(name))
+        if is_input and VARIES in largest:
+            smallest, _, largest = self._engine.get_tensor_profile_shape(name, 0)
+        return binding(self._engine.get_tensor_dtype(name), smallest, largest)
 
     def _set_shapes(self, inputs: dict[str, torch.Tensor]) -> None:
         shapes = [tensor.shape for tensor in inputs.values()]
@@ -89,7 +113,7 @@ class Engine:
         # An empty tensor has no address to give.
         self._scratch_bytes = max(_ALIGNMENT, self._context.update_device_memory_size_for_shapes())
         self._on_scratch(self._scratch_bytes)
-        self._input_shapes = shapes
+        self._input_shapes, self._runs_to_watch = shapes, _RUNS_TO_WATCH
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self._device)

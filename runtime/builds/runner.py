@@ -247,8 +247,7 @@ class JobRunner:
         is_misplaced = worker is not None and worker.low_priority == is_waited and (is_waited or request.compiles)
         if worker is None or not worker.alive or worker.setup != setup or is_misplaced:
             self._stop(is_without_card)
-            backend_cache = self._cache.own.root / "backends"
-            worker = WorkerProcess(setup, self._temp, low_priority=not is_waited, backend_cache=backend_cache)
+            worker = WorkerProcess(setup, self._temp, low_priority=not is_waited)
             self._workers[is_without_card] = worker
         return worker
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ...backends.kept_files import FOLDER_VARIABLE, KEPT_FILES
 from ...backends.source import checkout_digest
 from ...contract import messages
 from ...store import Scratch, has_room
@@ -71,9 +72,7 @@ class Answer:
 
 
 class WorkerProcess:
-    def __init__(
-        self, setup: messages.Setup, temp: Path, *, low_priority: bool = False, backend_cache: Path | None = None
-    ) -> None:
+    def __init__(self, setup: messages.Setup, temp: Path, *, low_priority: bool = False) -> None:
         """Raises OSError if `temp` takes no files."""
         self.setup, self.low_priority = setup, low_priority
         self._scratch = Scratch(temp)
@@ -101,7 +100,7 @@ class WorkerProcess:
             "TRITON_DISABLE_LINE_INFO": "1",
             "PYTHONUNBUFFERED": "1",
             "PYTHONIOENCODING": "utf-8:backslashreplace",
-            **({"KILN_BACKEND_CACHE": str(backend_cache)} if backend_cache else {}),
+            **({FOLDER_VARIABLE: str(KEPT_FILES.folder)} if KEPT_FILES.folder else {}),
         }
         self._child = Child(command, log_path=folder / "log.txt", env=environment, low_priority=low_priority)
 

@@ -1,10 +1,12 @@
 """The support table: one row for each model family, three columns for each backend."""
 
+import contextlib
 import math
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from .engines import DTYPES, ROWS, TARGET, build_row, building_server
 from .families import (
     FAMILIES,
     KNOWN_MISSES,
@@ -18,6 +20,7 @@ from .hardware import hardware_name
 from .server import ComfyServer
 
 COLUMNS = ("FLOPs", "error", "late builds")
+ENGINE_COLUMNS = ("FLOPs built", "failed builds")
 
 
 def print_support_table(backends: Sequence[str], families: Sequence[str] | None) -> None:
@@ -47,9 +50,41 @@ def print_support_table(backends: Sequence[str], families: Sequence[str] | None)
         )
 
 
+def print_engine_table(rows: Sequence[str] | None) -> None:
+    """TensorRT's engines are only built, so this needs no card and shows no error."""
+    if unknown := set(rows or ()) - set(ROWS):
+        raise SystemExit(f"There is no family {min(unknown)!r}. Choose from: {', '.join(ROWS)}.")
+    missed: list[str] = []
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        servers = {dtype: stack.enter_context(building_server(Path(folder, dtype), dtype)) for dtype in DTYPES}
+        for server in servers.values():
+            server.post("/harness/keep_worker")
+        print(f"ComfyUI {server.get('/system_stats')['system']['comfyui_version']}, building for {TARGET}\n")
+        _print_row(["Family", *(f"{dtype} {column}" for dtype in DTYPES for column in ENGINE_COLUMNS)])
+        _print_row(["---"] * (1 + len(ENGINE_COLUMNS) * len(DTYPES)))
+        for row in rows or ROWS:
+            try:
+                built = {dtype: build_row(server, row, dtype) for dtype, server in servers.items()}
+            except FamilyMissingError as reason:
+                _print_row([row, str(reason)])
+                continue
+            cells = ((_percent(each.flop_share), str(len(each.failures))) for each in built.values())
+            _print_row([row, *(cell for pair in cells for cell in pair)])
+            for dtype, each in built.items():
+                if each.failures or (each.flop_share < LEAST_FLOP_SHARE and row not in KNOWN_MISSES):
+                    missed.append("\n".join([f"{row} in {dtype}:", *(each.failures or [each.report])]))
+    if missed:
+        limits = f"at least {LEAST_FLOP_SHARE:.0%} of the FLOPs built, all by the first recipe"
+        raise SystemExit("\n\n".join([f"\nA row needs {limits}. These miss:", *missed]))
+
+
 def _cells(support: Support) -> list[str]:
-    # Rounded down, so that 100% means all.
-    return [f"{math.floor(1000 * support.flop_share) / 1000:.1%}", f"{support.error:.0e}", str(support.late_builds)]
+    return [_percent(support.flop_share), f"{support.error:.0e}", str(support.late_builds)]
+
+
+def _percent(share: float) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{math.floor(1000 * share) / 1000:.1%}"
 
 
 def _print_row(cells: Sequence[str]) -> None:

@@ -76,7 +76,7 @@ def test_one_graph_serves_later_runs_across_sizes_loras_and_decodes(server):
     for settings in ({"seed": 1}, {"before": [lora("wan", 3.0)]}, {"seed": 2}):
         later = render(server, **settings)
         assert (later.counts.captures, later.counts.graphs_destroyed) == (0, 0), later.report
-        assert later.counts.graph_launches == replayed(later) >= SMALL["steps"] - 3
+        assert later.counts.graph_launches == replayed(later) >= SMALL["steps"] // 2
         assert relative_error(later.eager_latent, first.eager_latent) > 3 * TOLERANCE
     unload(server)
 

@@ -70,7 +70,8 @@ def test_a_late_nan_does_not_make_another_packs_wrapper_run_twice(tampered):
     assert twins.error < TOLERANCE
     assert twins.compiled > 0
     assert server.post("/test/runs") == {"main_sampler": 3, "plain_sampler": 3}
-    assert [(job["region"], job["failure"]["kind"]) for job in twins.jobs] == [(BLOCK, "mismatch")]
+    # On a card, the rehearsal of a graph may be a job too.
+    assert [(job["region"], job["failure"]["kind"]) for job in twins.jobs if job["failure"]] == [(BLOCK, "mismatch")]
 
 
 def test_running_out_of_memory_in_the_comparison_falls_back(tampered):

@@ -9,7 +9,7 @@ from support.comfy import import_comfyui
 import_comfyui()
 
 from comfy.ldm.flux.layers import DoubleStreamBlock  # noqa: E402
-from comfy.ldm.modules.attention import SpatialTransformer  # noqa: E402
+from comfy.ldm.modules.attention import CrossAttention, SpatialTransformer  # noqa: E402
 from comfy.ldm.modules.diffusionmodules import model as vae  # noqa: E402
 from comfy.ldm.modules.diffusionmodules.openaimodel import ResBlock  # noqa: E402
 from comfy.ldm.wan.model import WanAttentionBlock  # noqa: E402
@@ -64,9 +64,11 @@ def wan(width=64, heads=2, hidden=128, tokens=24, dtype=torch.float32):
     return request_for(module, dtype, **shapes, transformer_options={})
 
 
-def flux(dtype=torch.float32):
-    module = DoubleStreamBlock(64, 2, 4.0, qkv_bias=True, operations=ops)
-    shapes = {"img": (1, 24, 64), "txt": (1, 7, 64), "vec": (1, 64), "pe": (1, 1, 31, 16, 2, 2)}
+def flux(dtype=torch.float32, width=64, heads=2, tokens=24, words=7):
+    with torch.device("meta"):
+        module = DoubleStreamBlock(width, heads, 4.0, qkv_bias=True, operations=ops)
+    rotations = (1, 1, tokens + words, width // heads // 2, 2, 2)
+    shapes = {"img": (1, tokens, width), "txt": (1, words, width), "vec": (1, width), "pe": rotations}
     return request_for(module, dtype, **shapes, transformer_options={})
 
 
@@ -77,6 +79,18 @@ def unet_residual(dtype=torch.float32):
 def unet_transformer(dtype=torch.float32):
     module = SpatialTransformer(64, 2, 32, context_dim=48, operations=ops)
     return request_for(module, dtype, x=(2, 64, 6, 5), context=(2, 77, 48), transformer_options={})
+
+
+def sdxl_transformer(dtype):
+    """Its deepest, at 1024×1024."""
+    with torch.device("meta"):
+        module = SpatialTransformer(1280, 20, 64, depth=10, context_dim=2048, use_linear=True, operations=ops)
+    return request_for(module, dtype, x=(2, 1280, 32, 32), context=(2, 77, 2048), transformer_options={})
+
+
+def masked_attention(dtype):
+    module = CrossAttention(16, 24, 2, 8, attn_precision=torch.float32, operations=ops)
+    return request_for(module, dtype, x=(2, 12, 16), context=(2, 7, 24), mask=(2, 1, 7), transformer_options={})
 
 
 def vae_attention(width=512, dtype=torch.float32, function="pytorch_attention"):

@@ -31,7 +31,7 @@ WHEEL, FOLDER = map(Path, sys.argv[1:])
 CPU = torch.device("cpu")
 
 
-def build_and_load(function, tensors, flags=(), varying=()):
+def built(function, tensors, flags=(), varying=()):
     shapes = torch.export.ShapesCollection()
     for tensor, dimensions in zip(tensors, varying, strict=False):
         shapes[tensor] = dict.fromkeys(dimensions, torch.export.Dim.AUTO)
@@ -40,6 +40,11 @@ def build_and_load(function, tensors, flags=(), varying=()):
     folder = Path(tempfile.mkdtemp(dir=FOLDER))
     handle = json.loads(json.dumps(build(Build(program, tensors, "any", flags, folder, lambda stage: None))))
     assert os.listdir(folder) == [handle["engine"]]
+    return folder, handle, program
+
+
+def build_and_load(*arguments):
+    folder, handle, program = built(*arguments)
     return BACKEND.load(folder, handle, CPU), program
 
 
@@ -88,13 +93,29 @@ def rehearse_calls():
     with mock.patch.dict(stand_in_gpu.FAULTS, scratch=2**30 + 1):
         build_and_load(double, [torch.ones(4)])[0]([torch.ones(4)])
     results["workspace"].append(BACKEND.workspace_bytes(CPU))
-    for fault, value in {"logged": "Cuda Runtime (out of memory)", "empty": True, "aliased": "kiln_input_0"}.items():
+    faults = {"logged": "Cuda Runtime (out of memory)", "empty": True, "aliased": "kiln_input_0"}
+    for fault, value in (faults | {"dtype": "HALF", "format": "CHW32"}).items():
         with mock.patch.dict(stand_in_gpu.FAULTS, {fault: value}):
             results[fault] = error_of(lambda: build_and_load(double, [torch.ones(4)]))
     results["no converter"] = error_of(lambda: build_and_load(Function(lambda x: (x.lgamma(),)), [torch.ones(4)]))
     (FOLDER / "junk").write_bytes(b"junk")
     results["junk"] = error_of(lambda: BACKEND.load(FOLDER, {"engine": "junk", "inputs": [], "outputs": []}, CPU))
     return results
+
+
+def rehearse_restarts():
+    """Which kernels the RTX edition's runtime compiles in a trial, in a server, and after its restart."""
+    folder, handle, _ = built(Function(lambda x: (x * 2,)), [torch.ones(4)], (), [[0]])
+    compiled = []
+    with mock.patch("comfyui_kiln.backends.tensorrt.engine.is_rtx", return_value=True):
+        for sizes in ([4], [4, 6], [4, 6]):
+            stand_in_gpu.EVENTS.clear()
+            run = BACKEND.load(folder, handle, CPU)
+            for size in sizes:
+                run([torch.ones(size)])
+            BACKEND.release_memory()
+            compiled.append([event for event in stand_in_gpu.EVENTS if event.startswith("compile")])
+    return {"compiled": compiled}
 
 
 @torch.no_grad()
@@ -113,7 +134,7 @@ def main():
         ("masked attention", torch.float32, plain),
     ]
     results = {f"{name}, {recipe.name}": rehearse_block(name, dtype, recipe) for name, dtype, recipe in cases}
-    (FOLDER / "results.json").write_text(json.dumps(results | rehearse_calls()))
+    (FOLDER / "results.json").write_text(json.dumps(results | rehearse_calls() | rehearse_restarts()))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Stands in for a GPU and for TensorRT's libraries, and for nothing else: torch-tensorrt is the real one.
+"""Stands in for what only a card can do: plain TensorRT's builder, and the runtime. torch-tensorrt is the real one.
 
 Where torch-tensorrt would hand its lowered graph to TensorRT, the graph is kept as the "engine". The stand-in runtime
 runs it on the CPU, through raw addresses and within the shape ranges, as TensorRT's documentation describes.
@@ -10,6 +10,7 @@ import ctypes
 import enum
 import importlib.abc
 import importlib.machinery
+import importlib.metadata
 import logging
 import sys
 import types
@@ -18,6 +19,7 @@ from unittest import mock
 
 import torch
 
+TYPES = {torch.float32: "FLOAT", torch.float16: "HALF", torch.bfloat16: "BF16"}
 GPU = types.SimpleNamespace(name="Stand-in", major=8, minor=6, multi_processor_count=82, total_memory=8 * 2**30)
 ENGINES = []
 EVENTS = []
@@ -71,6 +73,9 @@ class Engine:
         self.graph, self.settings = copy.copy(interpreter.module), interpreter.compilation_settings
         self.inputs = dict(zip(interpreter._user_input_binding_names, interpreter.input_specs, strict=True))
         self.outputs = list(interpreter._user_output_binding_names)
+        graph = self.graph.graph
+        nodes = [*graph.find_nodes(op="placeholder"), *graph.output_node().args[0]]
+        self._values = {name: node.meta["val"] for name, node in zip([*self.inputs, *self.outputs], nodes, strict=True)}
         self.num_io_tensors = len(self.inputs) + len(self.outputs)
 
     def serialize(self):
@@ -83,16 +88,56 @@ class Engine:
     def get_aliased_input_tensor(self, name):
         return FAULTS.get("aliased")
 
-    def create_execution_context(self, strategy):
-        return Context(self)
+    def get_tensor_location(self, name):
+        return sys.modules["tensorrt"].TensorLocation.DEVICE
+
+    def get_tensor_format(self, name):
+        return getattr(sys.modules["tensorrt"].TensorFormat, FAULTS.get("format", "LINEAR"))
+
+    def get_tensor_dtype(self, name):
+        return types.SimpleNamespace(name=FAULTS.get("dtype") or TYPES[self._values[name].dtype])
+
+    def get_tensor_shape(self, name):
+        return [size if isinstance(size, int) else -1 for size in self._values[name].shape]
+
+    def get_tensor_profile_shape(self, name, profile):
+        return [self.inputs[name].shape[end] for end in ("min_shape", "opt_shape", "max_shape")]
+
+    def create_runtime_config(self):
+        return RuntimeConfig()
+
+    def create_execution_context(self, config):
+        return Context(self, getattr(config, "__dict__", {}).get("cache"))
 
     def run(self, tensors):
         return torch.fx.Interpreter(self.graph).run(*tensors, enable_io_processing=False)
 
 
+class RuntimeCache(set):
+    """The RTX edition's. It holds one kernel for each size that has run."""
+
+    def serialize(self):
+        return ";".join(self).encode()
+
+    def deserialize(self, data):
+        self.update(data.decode().split(";"))
+        return True
+
+
+class RuntimeConfig:
+    create_runtime_cache = RuntimeCache
+
+    def set_execution_context_allocation_strategy(self, strategy):
+        pass
+
+    def set_runtime_cache(self, cache):
+        self.cache = cache
+
+
 class Context:
-    def __init__(self, engine):
+    def __init__(self, engine, kernels):
         self.engine, self.shapes, self.addresses, self.scratch_bytes = engine, {}, {}, 0
+        self.kernels = kernels
 
     def set_input_shape(self, name, shape):
         spec = self.engine.inputs[name].shape
@@ -120,6 +165,9 @@ class Context:
         return address % 64 == 0  # torch's CPU allocator aligns to 64 bytes, its CUDA allocator to 512.
 
     def execute_async_v3(self, stream):
+        if self.kernels is not None and (kernel := str(list(self.shapes.values()))) not in self.kernels:
+            EVENTS.append(f"compile {kernel}")
+            self.kernels.add(kernel)
         EVENTS.append(f"run on {stream}")
         assert self.scratch_bytes >= self.update_device_memory_size_for_shapes()
         inputs = [self._tensor_at(name, self.shapes[name], self._dtype(name)) for name in self.engine.inputs]
@@ -150,7 +198,12 @@ def build_without_tensorrt(interpreter):
 
 
 def install(wheel):
-    sys.path.append(str(wheel))
+    from comfyui_kiln.backends.tensorrt import backend, gpu, packages
+
+    # The RTX edition may be installed, and must not be seen.
+    sys.path.insert(0, str(wheel))
+    importlib.metadata.packages_distributions = lambda: {"torch_tensorrt": [packages.PLAIN]}
+    packages.installed_compiler = lambda: packages.PLAIN
     sys.meta_path.insert(0, Finder())
     sys.modules["dllist"] = types.SimpleNamespace(dllist=list)  # It looks for TensorRT's loaded libraries.
     cuda = torch.cuda
@@ -158,9 +211,8 @@ def install(wheel):
     cuda.get_device_properties, cuda.get_device_capability = lambda _: GPU, lambda *_: (GPU.major, GPU.minor)
     from torch_tensorrt.dynamo.conversion import TRTInterpreter
 
-    from comfyui_kiln.backends.tensorrt import build, gpu
-
     TRTInterpreter.run = build_without_tensorrt
-    gpu.is_nvidia, build.require_support = lambda _: True, lambda *_: None
+    gpu.is_nvidia = backend.is_nvidia = lambda _: True
+    cuda.get_device_name = lambda _: GPU.name
     cuda.device = type("device", (contextlib.nullcontext,), {})
     cuda.Stream, cuda.current_stream = Stream, lambda _: Stream(name="caller")

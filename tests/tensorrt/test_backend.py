@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from comfyui_kiln.backends import UnsupportedError
-from comfyui_kiln.backends.tensorrt import packages
+from comfyui_kiln.backends import UnsupportedError, kept_files
+from comfyui_kiln.backends.tensorrt import backend, gpu, packages
 from comfyui_kiln.backends.tensorrt.backend import BACKEND, RECIPES
+from comfyui_kiln.backends.tensorrt.bindings import VARIES, require_same
 from comfyui_kiln.backends.tensorrt.keywords import parse_flags
 from comfyui_kiln.backends.tensorrt.timing_cache import private_timings
 from comfyui_kiln.runtime.options import NodeOptions
@@ -19,16 +20,18 @@ from comfyui_kiln.system.commands import pip_install
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 INSTALLED = {"torch": "2.14.1+cu130", "torch-tensorrt": "2.14.0", "tensorrt-cu13-bindings": "11.1.0.106"}
+RTX_INSTALLED = {"torch-tensorrt": None, "torch-tensorrt-rtx": "2.14.0", "tensorrt-rtx-cu13-bindings": "1.6.1.120"}
 
 
 @pytest.fixture
 def card(monkeypatch):
     """Stands in for what torch says of a GPU."""
-    gpu = types.SimpleNamespace(name="RTX 3090", major=8, minor=6, multi_processor_count=82, total_memory=24 * 2**30)
+    found = types.SimpleNamespace(name="RTX 3090", major=8, minor=6, multi_processor_count=82, total_memory=24 * 2**30)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    for module in (backend, gpu):
+        monkeypatch.setattr(module, "describe_card", lambda _: vars(found))
     monkeypatch.setattr(torch.version, "hip", None)
-    return gpu
+    return found
 
 
 @pytest.fixture
@@ -58,9 +61,32 @@ def test_auto_leaves_it_out_and_its_name_chooses_it():
     assert [config.name for config in considered("tensorrt")] == ["tensorrt"]
 
 
-def test_other_gpus_and_other_machines_are_refused(card, monkeypatch):
+def test_plain_tensorrt_builds_only_on_its_card(card, installed):
+    assert not any(recipe.builds_without_card for recipe in BACKEND.recipes(CUDA))
     with pytest.raises(UnsupportedError, match="another machine"):
         BACKEND.recipes(CUDA, "sm_86")
+
+
+def test_the_rtx_edition_builds_without_the_card_and_for_a_whole_architecture(card, installed):
+    installed.update(RTX_INSTALLED)
+    assert all(recipe.builds_without_card for recipe in (*BACKEND.recipes(CUDA), *BACKEND.recipes(CPU, "sm_86")))
+    assert BACKEND.key_parts(CUDA) == BACKEND.key_parts(CPU, "sm_86") != BACKEND.key_parts(CPU, "sm_89")
+    with pytest.raises(UnsupportedError, match="sm_89, sm_120, sm_121, and not for 'sm_90'"):
+        BACKEND.recipes(CPU, "sm_90")
+    card.name, card.major, card.minor = "H100", 9, 0
+    with pytest.raises(UnsupportedError, match=r"does not serve the H100 .* plain TensorRT"):
+        BACKEND.recipes(CUDA)
+
+
+@pytest.mark.parametrize(("major", "minor", "package"), [(8, 9, "torch-tensorrt-rtx"), (9, 0, "torch-tensorrt")])
+def test_the_edition_to_install_follows_the_card(card, installed, major, minor, package):
+    card.major, card.minor = major, minor
+    del installed["torch-tensorrt"]
+    (missing,) = BACKEND.probe(CUDA, RECIPES[0].name)
+    assert (missing.what, missing.fix) == (package, pip_install(f"{package}==2.14.*", "torch==2.14.1+cu130"))
+
+
+def test_other_gpus_are_refused(card, monkeypatch):
     card.name, card.major, card.minor = "GTX 1080", 6, 1
     with pytest.raises(UnsupportedError, match="GTX 1080"):
         BACKEND.recipes(CUDA)
@@ -92,7 +118,6 @@ def test_the_workspace_limit_follows_the_card(card, card_gb, workspace_gb):
 @pytest.mark.parametrize(
     ("change", "what"),
     [
-        ({"torch-tensorrt": None}, "torch-tensorrt"),
         ({"torch-tensorrt": "2.9.0"}, "the torch-tensorrt for torch 2.14.1+cu130 (found 2.9.0)"),
         ({"tensorrt-cu13-bindings": None}, "TensorRT"),
     ],
@@ -113,7 +138,8 @@ def test_another_cuda_needs_its_own_wheels(installed, monkeypatch):
     assert BACKEND.probe(CUDA, "plain")[0].fix.endswith("/cu126")
 
 
-def test_the_portable_build_gets_the_tools_that_tensorrts_stub_needs(installed, monkeypatch):
+def test_the_portable_build_gets_the_tools_that_tensorrts_stub_needs(card, installed, monkeypatch):
+    card.major, card.minor = 9, 0
     monkeypatch.setattr(packages, "sys", types.SimpleNamespace(flags=types.SimpleNamespace(isolated=1)))
     del installed["torch-tensorrt"]
     tools, install = BACKEND.probe(CUDA, "plain")[0].fix.splitlines()
@@ -158,7 +184,7 @@ def test_a_bad_flag_is_an_error(flag, message):
 
 @pytest.fixture
 def shared(tmp_path, monkeypatch):
-    monkeypatch.setenv("KILN_BACKEND_CACHE", str(tmp_path / "shared"))
+    monkeypatch.setattr(kept_files.KEPT_FILES, "folder", tmp_path / "shared")
     return tmp_path / "shared"
 
 
@@ -209,5 +235,40 @@ def test_a_killed_writers_draft_goes_in_the_end(shared, tmp_path):
 def test_builds_work_without_a_usable_cache(shared, tmp_path, monkeypatch):
     shared.write_text("a file where the folder should be")
     assert [swap_timings(tmp_path / "a", b"lost") for _ in range(2)] == [None, None]
-    monkeypatch.delenv("KILN_BACKEND_CACHE")
+    kept_files.KEPT_FILES.folder = None
     assert [swap_timings(tmp_path / "a", b"lost") for _ in range(2)] == [None, None]
+
+
+def test_the_files_that_were_used_longest_ago_make_room(shared, monkeypatch):
+    monkeypatch.setattr(kept_files, "_MOST_BYTES", 2500)
+    files = kept_files.KEPT_FILES
+    for name in ("read again", "forgotten"):
+        files.write("kernels", name, bytes(1000))
+    for path in shared.iterdir():
+        os.utime(path, (1, 1))
+    assert files.read("kernels", "read again")
+    files.write("kernels", "new", bytes(1000))
+    assert [bool(files.read("kernels", name)) for name in ("read again", "forgotten", "new")] == [True, False, True]
+
+
+def bound(dtype="float16", smallest=(2, 8), largest=(16, 8)):
+    return {"dtype": dtype, "smallest": list(smallest), "largest": list(largest)}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"in": bound("float32")}, "in is float32 from .* not float16"),
+        ({"in": bound(largest=(8, 8))}, r"to \[8, 8\], not float16 from \[2, 8\] to \[16, 8\]"),
+        ({"out": bound("bfloat16", (VARIES, 8), (VARIES, 8))}, "out is bfloat16"),
+        ({"out": bound("float16", (VARIES, 4), (VARIES, 4))}, "out is float16"),
+        ({"out": bound("float16", (VARIES,), (VARIES,))}, "out is float16"),
+        ({"extra": bound()}, "gives .*extra"),
+    ],
+)
+def test_an_engine_must_take_what_the_server_binds(change, message):
+    inputs, outputs = {"in": bound(), "unread": bound()}, {"out": bound("float16", (VARIES, 8), (VARIES, 8))}
+    found = {"in": bound(), "out": bound("float16", (VARIES, VARIES), (VARIES, VARIES))}
+    require_same(inputs, outputs, found)
+    with pytest.raises(RuntimeError, match=message):
+        require_same(inputs, outputs, found | change)

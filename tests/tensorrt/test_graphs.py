@@ -1,10 +1,12 @@
 """The graph that goes to torch-tensorrt, and its shape ranges: valid at both ends, and known to the guards."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from comfyui_kiln.backends import UnsupportedError
-from comfyui_kiln.backends.ops.attention import attention
+from comfyui_kiln.backends.ops.attention import as_sdpa, attention
 from comfyui_kiln.backends.tensorrt.lowering import lower
 from comfyui_kiln.backends.tensorrt.ranges import ShapeRange, choose_ranges
 from comfyui_kiln.contract.sizes import sizes_fit
@@ -84,3 +86,44 @@ def test_a_mask_of_keys_is_spelt_out_for_each_query():
 def test_a_dtype_that_no_engine_takes_is_refused():
     with pytest.raises(UnsupportedError, match="float64"):
         lower(export(torch.sin, (4,), dtype=torch.float64))
+
+
+def filled_slices(x):
+    x = x.clone()
+    x[-3:] = x[:3] * 2
+    x[1:-4, -2:] = x[2:-3, :2] * 3
+    x[-3:-0] = x[:0]
+    return x
+
+
+def upcast_attention(x, is_boolean):
+    q, mask = x.half()[None, None], x[:, 0].expand(1, 1, -1)
+    return attention(q, q * 2, q * 3, mask > mask.min() if is_boolean else mask, 0.3, True)
+
+
+def upcast_by_torch(x, is_boolean):
+    q, mask = x.half()[None, None], x[:, 0].expand(1, 1, -1)
+    return as_sdpa(q, q * 2, q * 3, mask > mask.min() if is_boolean else mask, 0.3, True)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected", "gone"),
+    [
+        (filled_slices, None, "slice_scatter"),
+        (lambda x: torch.roll(x, (-3, 2), (0, 1)), None, "roll"),
+        (lambda x: x.unfold(0, 4, 4).unfold(1, 4, 4), None, "unfold"),
+        (lambda x: torch.nn.functional.interpolate(x[None, None], None, 2.0, "nearest-exact"), None, "exact"),
+        (lambda x: x[-5:-1] + x[:-2].sum(0), None, "-"),
+        (lambda x: x.view(x.shape[0], 2, -1) * 2, None, "-"),
+        (partial(upcast_attention, is_boolean=True), partial(upcast_by_torch, is_boolean=True), "attention"),
+        (partial(upcast_attention, is_boolean=False), partial(upcast_by_torch, is_boolean=False), "attention"),
+    ],
+    ids=["slice_scatter", "roll", "unfold", "nearest-exact", "from the end", "size left open", "mask", "bias"],
+)
+def test_what_tensorrt_cannot_convert_is_rewritten_to_the_same_values(function, expected, gone):
+    module = lower(export(function, (16, 8))).graph_module
+    calls = [f"{node.target}{node.args}" for node in module.graph.nodes if str(node.target).startswith("aten.")]
+    assert [call for call in calls if gone in call] == []
+    for rows in (16, 12, 28):
+        x = torch.randn(rows, 8)
+        torch.testing.assert_close(module(x)[0], (expected or function)(x))

@@ -1,4 +1,4 @@
-"""Kiln and the real torch-tensorrt, from a block to its lowered graph and back. Only TensorRT itself is a stand-in."""
+"""Plain TensorRT's build and both editions' runtime, which need a card. Only TensorRT itself is a stand-in."""
 
 import json
 import os
@@ -61,7 +61,7 @@ def test_flags_and_safe_defaults_reach_the_compilers_settings(results):
 
 
 def test_builds_share_their_timings(results, folder):
-    (shared,) = (folder / "shared").iterdir()
+    (shared,) = (folder / "shared").glob("*.timings")
     assert shared.read_bytes().endswith(b"+" * 8)
     assert not Path(results["settings"]["timing_cache_path"]).is_relative_to(folder / "shared")
 
@@ -72,6 +72,10 @@ def test_the_engine_runs_between_the_callers_work(results):
 
 def test_a_misaligned_input_is_served_and_an_output_survives_the_next_call(results):
     assert results["outputs"] == [[2, 2, 2, 2], [2, 4, 6, 8]]
+
+
+def test_each_kernel_is_compiled_once_across_the_trial_and_a_restart(results):
+    assert results["compiled"] == [["compile [(4,)]"], ["compile [(6,)]"], []]
 
 
 def test_memory_planning_learns_of_scratch_beyond_the_limit(results):
@@ -85,6 +89,8 @@ def test_memory_planning_learns_of_scratch_beyond_the_limit(results):
         ("empty", "no engine"),
         ("no converter", "lgamma"),
         ("aliased", "write to its inputs"),
+        ("dtype", "kiln_input_0 is float16 from [4] to [4], not float32"),
+        ("format", "no contiguous tensor"),
         ("junk", "could not load"),
     ],
 )

@@ -9,6 +9,7 @@ from comfyui_kiln.backends.ops.opaque_linear import CALL_LAYERS
 from comfyui_kiln.contract import Uncompilable
 from comfyui_kiln.runtime.artifacts.cache import GB
 from comfyui_kiln.worker.size_guards import size_guards
+from comfyui_kiln.worker.torch_attention import refuse_open_choice
 from comfyui_kiln.worker.trace import Trace
 from comfyui_kiln.worker.trial_plan import SMALL_BYTES, plan_trial
 from support import build_requests as requests
@@ -72,7 +73,7 @@ def test_torchs_own_attention_never_becomes_the_unfused_kernel():
     wide = operations(traced(requests.vae_attention(512, torch.bfloat16))[1])
     assert "aten._scaled_dot_product_efficient_attention.default" in wide
     with pytest.raises(NotImplementedError, match="only the card can choose"):
-        traced(requests.vae_attention(64, torch.bfloat16))
+        refuse_open_choice(traced(requests.vae_attention(64, torch.bfloat16))[1])
 
 
 def test_a_large_block_is_tried_at_a_small_size_if_its_artifact_takes_one():

@@ -1,5 +1,6 @@
 """The node pack that the harness adds to its servers. ComfyUI imports it; the harness does not."""
 
+from .built_share import install_built_share_route
 from .encoders import EncoderLora
 from .flops import CountFlops, install_flops_route
 from .gguf_layers import GgufLoader
@@ -25,6 +26,7 @@ NODE_CLASS_MAPPINGS = {
     "HarnessVAENoise": VAENoise,
 }
 
+install_built_share_route()
 install_flops_route()
 install_measurements()
 install_stated_models()
