@@ -26,6 +26,7 @@ def _kiln(name: str, backend: str, gpu_only: bool = False, **options: str) -> Co
 
 
 EAGER, INDUCTOR, DEFAULTS, CORE, FLOATS = "eager", "inductor", "defaults", "core", "floats"
+TENSORRT = "tensorrt"
 DISPATCH = "dispatch"
 """A case of its own kind: Kiln's time in a region call."""
 EVENING = "evening"
@@ -52,7 +53,7 @@ CONTENDERS = {
         Contender(CORE, node=("TorchCompileModel", {"backend": "inductor"})),
         Contender("openvino", node=("BenchmarkOpenVINO", {}), cpu_only=True),
         _kiln("iree", "iree"),
-        _kiln("tensorrt", "tensorrt", gpu_only=True),
+        _kiln(TENSORRT, "tensorrt", gpu_only=True),
         _kiln("auto", "auto"),
         _kiln("dynamic", "inductor", shapes="dynamic"),
         _kiln("high", "inductor", gpu_only=True, effort="high"),
@@ -188,8 +189,8 @@ def _network(model: str, test_model: str, size: int, **more: Any) -> Case:
     return Case(model, test_model, "fp32", (DEFAULTS, CORE, "openvino"), size=size, steps=1, is_network=True, **more)
 
 
-def _published_network(title: str, case: Case, size: int, working_gb: float) -> Case:
-    published = Published(title, case.model, 0.1, working_gb)
+def _published_network(title: str, case: Case, size: int, working_gb: float, weights_gb: float = 0.1) -> Case:
+    published = Published(title, case.model, weights_gb, working_gb)
     return replace(case, precision=None, visitors=(INDUCTOR, CORE), kiln=DEFAULTS, size=size, published=published)
 
 
@@ -230,7 +231,10 @@ PUBLISHED = {
     "gguf": _without_core(_wan("Wan 1.3B from Q4_K", 0.9), packing="q4k"),
     "swinir": _without_core(_published_network("SwinIR ×4", _NETWORKS["swinir"], 512, 5.0)),
     "rife": _without_core(_published_network("RIFE", _NETWORKS["rife"], 1024, 2.0)),
-    "t5": _without_core(_published_network("T5 large", _NETWORKS["t5"], 1, 2.0)),
+    "t5": _without_core(_published_network("T5 large", _NETWORKS["t5"], 1, 0.7, weights_gb=1.3)),
+    TENSORRT: replace(
+        _published("sd15", Published("SD 1.5 with TensorRT", "sd15", 1.6, 0.7), 512, 20), kiln=TENSORRT, visitors=()
+    ),
 }
 CASES = {
     "sd15-fp32": Case(

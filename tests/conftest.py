@@ -14,8 +14,10 @@ os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")
 _LONGEST_GROUPS = ("server", "models", "mock_card", "card", "gpu_check", "cli", "browser", "tensorrt")
 # By a pattern for their ids, why tests cannot run with --card.
 _NOT_ON_MOCK_CARD = {
-    r"own_weights\[other_network": "a deep copy of a paged network has dynamic VRAM free one buffer twice",
-    r"iree|test_backends\.py::test_(a_flag_that_fails|auto_times|auto_waits)": "the mock card cannot run IREE",
+    r"own_weights\[other_network|copies_block": "a deep copy of paged layers ends the server, without Kiln too",
+    r"a_network_that_is_no_module": "dynamic VRAM cannot unload such a network, without Kiln too",
+    r"layers_that_share_a_weight": "dynamic VRAM ignores a weight that is assigned to a paged layer",
+    r"iree|test_(a_flag_that_fails|auto_times|auto_waits|a_failure_in_the_background)": "the mock card cannot run IREE",
     r"test_compiler_faults\.py": "a build for the card calls neither IREE nor the C++ compiler that fails here",
 }
 # Each card that a test made, and how many of its violations have failed a test.

@@ -1,5 +1,6 @@
 """Which parts there are, what each needs, and their order: the most valuable first."""
 
+import importlib.util
 import json
 import sys
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from itertools import groupby, zip_longest
 from math import inf
 from pathlib import Path
 
-from cases import CORE, DEFAULTS, EAGER, INDUCTOR, PUBLISHED
+from cases import CORE, DEFAULTS, EAGER, INDUCTOR, PUBLISHED, TENSORRT
 from locations import PACK_ROOT
 
 from .figures import LORA, PLAIN, SETTINGS, SHORT
@@ -18,8 +19,6 @@ from .timing import Timing, checked_case
 TESTS = "tests"
 GPU_TESTS = "tests/gpu"
 PRETENDED_TESTS = f"{GPU_TESTS}/test_card.py::test_one_setting_turns_graphs_off"
-# Eager is the reference of all others.
-_WITH_KILN = (EAGER, DEFAULTS, INDUCTOR)
 
 # Estimates, for a process with torch and a CUDA context. Kiln's worker is a second one.
 _PROCESS_RAM_GB = 2.5
@@ -37,7 +36,7 @@ def plan(cases: Sequence[str], tests: Sequence[str], room: Room, folder: Path, *
     main = [case for case in cases if CORE in PUBLISHED[case].visitors]
     others = [timing(case, (CORE,), (PLAIN,)) for case in main if not PUBLISHED[case].has_sampler]
     main = [case for case in main if PUBLISHED[case].has_sampler]
-    kiln = [timing(case, _WITH_KILN, SETTINGS if case in main else (PLAIN,)) for case in cases]
+    kiln = [timing(case, _with_kiln(case), SETTINGS if case in main else (PLAIN,)) for case in cases]
     # Core's parts start with the smallest, since one that finds no room holds up the rest.
     main.sort(key=lambda case: PUBLISHED[case].published_model.weights_gb)
     if pretend:
@@ -45,6 +44,11 @@ def plan(cases: Sequence[str], tests: Sequence[str], room: Room, folder: Path, *
     core = [timing(case, (CORE,), (PLAIN, LORA)) for case in main]
     short = [timing(case, (CORE,), (SHORT,)) for case in reversed(main)]
     return [*test_parts[:1], *kiln, *core, *others, *test_parts[1:], *short]
+
+
+def _with_kiln(case: str) -> tuple[str, ...]:
+    """Eager is the reference of all others."""
+    return (EAGER, TENSORRT) if case == TENSORRT else (EAGER, DEFAULTS, INDUCTOR)
 
 
 def _widest_first(tests: Sequence[str]) -> list[str]:
@@ -74,4 +78,6 @@ def _timing_part(timing: Timing, room: Room, folder: Path) -> Part:
     part = Part(name, f"{model.title}, {compiler}" + f", {SHORT}" * is_short, command, needs)
     if model.weights_gb + _PROCESS_RAM_GB > room.ram_gb:
         part.outcome, part.detail = SKIPPED, f"needs {model.weights_gb + _PROCESS_RAM_GB:.0f} GB of free RAM"
+    if timing.case == TENSORRT and importlib.util.find_spec("torch_tensorrt") is None:
+        part.outcome, part.detail = SKIPPED, "needs TensorRT; `kiln doctor` gives the command that installs it"
     return part

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cases import CORE, DEFAULTS, EAGER, INDUCTOR, LABELS, Case
+from cases import CORE, DEFAULTS, EAGER, INDUCTOR, LABELS, TENSORRT, Case
 from harness import relative_error
 
 from .figures import PLAIN, SETTINGS, Figure
@@ -16,7 +16,7 @@ _HEADER = (
     *("Case", "Setting", "Contender", "First prompt", "Later prompts", "Step"),
     *("Error", "Compiled", "On card", "Result"),
 )
-_KILNS = (DEFAULTS, INDUCTOR)
+_KILNS = (DEFAULTS, INDUCTOR, TENSORRT)
 _LONGEST_CELL = 200
 _ROUNDED_TO_8_BITS = 0.1
 

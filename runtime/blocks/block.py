@@ -170,7 +170,7 @@ class Block:
             # As inputs of the artifact, all of the block's weights would exist in 16 bits at once.
             return self._call_from_artifact(module, is_exact=not may_multiply_its_own_way(module, kind))
         try:
-            name = reference(cls)
+            name = reference(host.equivalent_class(cls))
         except Uncompilable:
             if kind:
                 return self._describe_as_plain_layer(module, kind)

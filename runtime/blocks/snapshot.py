@@ -60,6 +60,7 @@ class Snapshot:
         self._ancestors = list(map(_ancestors, self._classes))
         classes = [table for cls in self._classes for table in class_tables(cls)]
         self._attributes: list[Mapping[str, Any]] = [*instances, *classes]
+        self._class_tables = classes
         self._setting_names = self._read_setting_names()
         tensor_tables: list[dict[str, Any]] = [table for part in parts for table in (part._parameters, part._buffers)]
 
@@ -121,7 +122,8 @@ class Snapshot:
         return True
 
     def _read_setting_names(self) -> list[list[str]]:
-        return [list(filter(is_setting, own)) for own in self._attributes]
+        """With every name of the classes, since an artifact's guards may be those of an equivalent class."""
+        return [*(list(filter(is_setting, own)) for own in self._attributes), *map(list, self._class_tables)]
 
     def _foreign_forwards(self) -> list[Any]:
         """Kiln's own swaps come and go, and change nothing."""

@@ -28,7 +28,16 @@ RECORD = "reproducer.json"
 VERSIONS = "versions.json"
 _KEPT = 50
 _LARGEST_RECORD_MB = 64
-_PACKAGES = ("torch", "triton", "triton-windows", "iree-base-compiler", "iree-base-runtime", "torch-tensorrt")
+_PACKAGES = (
+    "torch",
+    "triton",
+    "triton-windows",
+    "iree-base-compiler",
+    "iree-base-runtime",
+    "torch-tensorrt",
+    "torch-tensorrt-rtx",
+    "tensorrt-rtx",
+)
 _ROWS = list[list[Any]]
 _FORM = {
     "failure": {"kind": str, "stage": str},

@@ -32,6 +32,7 @@ from .graphs import (
 )
 from .layers import (
     borrow_weights,
+    equivalent_class,
     is_loader_attribute,
     is_paged,
     is_paged_in_fp8,
@@ -99,6 +100,7 @@ __all__ = [
     "compiles_fp8",
     "does_nothing",
     "empty_device_cache",
+    "equivalent_class",
     "equivalent_settings",
     "follow_allocation_record",
     "forget_streamed",

@@ -33,6 +33,18 @@ def is_loader_attribute(name: str) -> bool:
     return name in LOADER_ATTRIBUTES or name.startswith(_LOADER_PREFIXES) or name.endswith(_LOADER_SUFFIXES)
 
 
+def equivalent_class(cls: type) -> type:
+    """A `manual_cast` layer differs only in that it always casts, as every layer does in the worker.
+
+    ComfyUI chooses it by the device, so what `kiln build` makes on a CPU would otherwise not be found on a card.
+    """
+    if cls is not getattr(comfy.ops.manual_cast, cls.__name__, None):
+        return cls
+    adds_nothing = [name for name in vars(cls) if not name.startswith("__")] == ["comfy_cast_weights"]
+    base: type = cls.__bases__[0]
+    return base if adds_nothing and "__call__" not in vars(cls) else cls
+
+
 def plain_layer_class(name: str) -> type:
     found: type = getattr(comfy.ops.disable_weight_init, name)
     return found

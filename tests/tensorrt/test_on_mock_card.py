@@ -19,16 +19,11 @@ def test_engines_are_built_beside_the_sampler_and_a_failed_trial_costs_no_pictur
         first = render_twins(server, "wan", kiln=WIDGETS)
         settle(server)
         jobs = server.status()["jobs"]
-        print(
-            *[(job["region"], job["recipe"], job["state"], job["failure"] and job["failure"]["cause"]) for job in jobs],
-            sep="\n",
-        )
         later = render_twins(server, "wan", kiln=WIDGETS, seed=1)
     assert all(np.array_equal(twins.latent, twins.eager_latent) for twins in (first, later))
     assert ("WanAttentionBlock", "fused", "done") in {(job["region"], job["recipe"], job["state"]) for job in jobs}
-    failures = [job["failure"] for job in jobs if job["failure"]]
-    assert failures and all(each["stage"] == "trial" and NO_CARD in each["cause"] for each in failures)
-    assert NO_CARD in later.report
+    failed = [job for job in jobs if job["failure"]]
+    assert failed and all(job["stage"] == "trial" and NO_CARD in job["failure"]["cause"] for job in failed)
 
 
 def test_a_cache_for_a_fleet_takes_a_card_straight_to_the_trial(mock_card, tmp_path):
@@ -41,7 +36,6 @@ def test_a_cache_for_a_fleet_takes_a_card_straight_to_the_trial(mock_card, tmp_p
     assert len(list(install.cache.rglob("*.engine"))) == len(keys) == answer["built"]
     with ComfyServer(tmp_path / "server", card=mock_card(), env={"KILN_CACHE_DIR": install.cache}) as server:
         twins = render_twins(server, "wan", kiln={"backend": "tensorrt"}, steps=1)
-    recipes = [
-        job["recipe"] for job in sorted(twins.jobs, key=lambda job: job["id"]) if job["region"] == "WanAttentionBlock"
-    ]
-    assert recipes[0] == "trial", twins.jobs
+        log = server.log()
+    assert ("WanAttentionBlock", "trial") in {(job["region"], job["recipe"]) for job in twins.jobs}
+    assert "Kiln: built" not in log

@@ -49,11 +49,13 @@ def _may_be_product(result: torch.Tensor, arguments: dict[str, Any]) -> bool:
     return is_half and is_plain and _is_aligned(*_value(arguments["weight"]).shape[:2])
 
 
-def _group_norm(result: torch.Tensor, arguments: dict[str, Any]) -> Form | None:
+def _group_norm(node: Node, arguments: dict[str, Any]) -> Form | None:
+    result = _value(node)
     return forms.group_norm if result.ndim > 2 and result.dtype != torch.float64 else None
 
 
-def _pointwise(result: torch.Tensor, arguments: dict[str, Any]) -> Form | None:
+def _pointwise(node: Node, arguments: dict[str, Any]) -> Form | None:
+    result = _value(node)
     is_pointwise = {*_value(arguments["weight"]).shape[2:], *arguments["stride"]} == {1} and not any(
         arguments["padding"]
     )
@@ -64,8 +66,9 @@ def _pointwise(result: torch.Tensor, arguments: dict[str, Any]) -> Form | None:
     return forms.pointwise_convolution
 
 
-def _patches(result: torch.Tensor, arguments: dict[str, Any]) -> Form | None:
+def _patches(node: Node, arguments: dict[str, Any]) -> Form | None:
     """Deep in a UNet, an image's patches take far fewer bytes than a transposed copy of the filters."""
+    result = _value(node)
     if not _may_be_product(result, arguments) or not all(
         isinstance(size, int) for size in _value(arguments["input"]).shape
     ):
@@ -74,16 +77,16 @@ def _patches(result: torch.Tensor, arguments: dict[str, Any]) -> Form | None:
     return forms.patch_convolution if 2 * pixels <= result.shape[1] and _is_aligned(pixels) else None
 
 
-def _channels_last(result: torch.Tensor, arguments: dict[str, Any]) -> Form | None:
-    return forms.channels_last_convolution if _is_dense(result, arguments) else None
+def _channels_last(node: Node, arguments: dict[str, Any]) -> Form | None:
+    return forms.channels_last_convolution if _is_dense(_value(node), arguments) else None
 
 
-def _joined_channels(result: torch.Tensor, arguments: dict[str, Any]) -> Form | None:
+def _joined_channels(node: Node, arguments: dict[str, Any]) -> Form | None:
     are_images = all(_value(part).ndim == 4 for part in arguments["tensors"])
-    return forms.joined_channels if are_images and arguments["dim"] == 1 else None
+    return forms.joined_channels if are_images and arguments["dim"] == 1 and _feeds_convolution(node) else None
 
 
-def _fastest_attention(result: torch.Tensor, arguments: dict[str, Any]) -> Form | None:
+def _fastest_attention(node: Node, arguments: dict[str, Any]) -> Form | None:
     return forms.fastest_attention
 
 
@@ -111,11 +114,9 @@ def rewrite(module: GraphModule, names: Collection[str]) -> None:
     """Changes `module` in place."""
     for name, (target, choose) in _REWRITES.items():
         for node in module.graph.find_nodes(op="call_function", target=target) if name in names else ():
-            if target is aten.cat.default and not _feeds_convolution(node):
-                continue
             normalized = node.normalized_arguments(module, normalize_to_only_use_kwargs=True)
             assert normalized is not None
-            if form := choose(_value(node), normalized.kwargs):
+            if form := choose(node, normalized.kwargs):
                 with module.graph.inserting_before(node):
                     rewritten = _in_format(form, suggest_memory_format(_value(node)))
                     replacement = module.graph.call_function(rewritten, kwargs=normalized.kwargs)

@@ -2,12 +2,15 @@
 
 import json
 import math
+import sys
 import tempfile
 import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeVar
+from unittest import mock
 
 import comfy.clip_model
 import comfy.clip_vision
@@ -31,6 +34,13 @@ _T5 = {"d_kv": 64, "dense_act_fn": "gelu_pytorch_tanh", "is_gated_act": True, "m
 _T5_TOKENS = {"end": 1, "pad": 0}
 
 
+def constructed(cls: Callable[..., Network], /, **arguments: Any) -> Network:
+    """Under dynamic VRAM, ComfyUI's layers would get their weights only from a file."""
+    switch = sys.modules.get("comfy.memory_management", SimpleNamespace())
+    with mock.patch.object(switch, "aimdo_enabled", False, create=True):
+        return cls(**arguments)
+
+
 def seed_weights(network: Network, gain: float) -> Network:
     """With a `gain` of 1, a layer keeps its input's variance. None starts at zero, so each one matters."""
     for name, weight in network.named_parameters():
@@ -47,7 +57,7 @@ def _text_encoder(
 ) -> Any:
     def network(**arguments: Any) -> nn.Module:
         inner = partial(comfy.sd1_clip.SDClipModel, model_class=cls, textmodel_json_config=config, **more)
-        made: nn.Module = comfy.sd1_clip.SD1ClipModel(clip_model=inner, **arguments)
+        made: nn.Module = constructed(comfy.sd1_clip.SD1ClipModel, clip_model=inner, **arguments)
         if weights is None:
             return seed_weights(made, 0.7)
         made.get_submodule("clip_l.transformer").load_state_dict(weights)
@@ -75,7 +85,7 @@ def _vision_encoder(**sizes: int) -> Any:
     config = {**_CLIP, "patch_size": 14, "num_channels": 3, "model_type": "clip_vision_model", **sizes}
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "config.json")).write_text(json.dumps(config), encoding="utf-8")
-        encoder = comfy.clip_vision.ClipVisionModel(str(file))
+        encoder = constructed(comfy.clip_vision.ClipVisionModel, json_config=str(file))
     seed_weights(encoder.model, 1.0)
     return encoder
 

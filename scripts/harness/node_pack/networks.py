@@ -18,7 +18,7 @@ from comfy.comfy_types import IO
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
-from .encoders import ENCODERS, seed_weights
+from .encoders import ENCODERS, constructed, seed_weights
 
 Make = Callable[[], Any]
 
@@ -45,7 +45,7 @@ def _class(path: str) -> Any:
 
 
 def _through_loader(loader: str, folder: str, path: str, gain: float = 1.0, **arguments: Any) -> Any:
-    network = seed_weights(_class(path)(**arguments), gain)
+    network = seed_weights(constructed(_class(path), **arguments), gain)
     file = Path(folder_paths.get_folder_paths(folder)[0], f"{uuid.uuid4().hex}.safetensors")
     file.parent.mkdir(parents=True, exist_ok=True)
     config = json.dumps({name: value for name, value in arguments.items() if name not in _OPS})
@@ -81,7 +81,7 @@ def _vae(path: str, narrowed: str = "", changes: dict[str, Any] | None = None, *
     def make() -> Any:
         cls = _class(narrowed or path)
         with mock.patch(narrowed or path, lambda *args, **kwargs: cls(*args, **kwargs | (changes or {}))):
-            weights = seed_weights(_class(path)(**arguments), 0.7).state_dict()
+            weights = seed_weights(constructed(_class(path), **arguments), 0.7).state_dict()
             for name in weights:
                 if name.endswith(("of-means", "latents_mean", "latents_std")):
                     weights[name].fill_("std" in name)
@@ -101,7 +101,7 @@ def _model_patch() -> Any:
     from comfy.model_patcher import ModelPatcher
 
     cls = _class("comfy_extras.nodes_model_patch.QwenImageBlockWiseControlNet")
-    network = seed_weights(cls(num_layers=1, operations=comfy.ops.manual_cast), 1.0)
+    network = seed_weights(constructed(cls, num_layers=1, operations=comfy.ops.manual_cast), 1.0)
     return ModelPatcher(network, devices.get_torch_device(), devices.unet_offload_device())
 
 
