@@ -13,7 +13,8 @@ _TOLERANCE = {torch.float32: 2e-4, torch.float16: 2e-2, torch.bfloat16: 6e-2}
 _ASKED_TOLERANCE = {"fp16": 2e-2, "bf16": 6e-2, "int8": 0.15, ROUNDING_LAYERS: 0.15}
 _TF32_TOLERANCE = 5e-3
 _ROUNDINGS = {torch.float32: 16.0}
-_PIECE = 1 << 23
+_PIECE_ON_CARD, _PIECE_ON_HOST = 1 << 23, 1 << 20
+"""Each piece costs a wait for the card."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Comparison:
 
 def _pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """A VAE's activations are so large that temporary copies of whole ones would raise the server's peak."""
-    return tuple(tensor.reshape(-1).split(_PIECE))
+    return tuple(tensor.reshape(-1).split(_PIECE_ON_HOST if tensor.is_cpu else _PIECE_ON_CARD))
 
 
 def all_finite(tensors: Sequence[torch.Tensor]) -> bool:

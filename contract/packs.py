@@ -17,6 +17,8 @@ MODEL_PACKAGES = ("comfy", "comfy_extras", "spandrel", "spandrel_extra_arches")
 """Those whose models ComfyUI runs."""
 MODEL_CODE = tuple(f"{name}." for name in (*MODEL_PACKAGES, PREFIX))
 """How the names of the modules start that a block's own code can be in."""
+SPAN_SCRATCH = ("weight_concat", "bias_concat")
+"""Attributes that the layers of spandrel's SPAN work out anew in each call."""
 _DOT = "_x_"
 
 FOLDERS: list[str] = []

@@ -11,9 +11,10 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ..contract.packs import SPAN_SCRATCH
+
 _SWINIR = "spandrel.architectures.SwinIR.__arch.SwinIR"
 _SPAN = "spandrel.architectures.SPAN.__arch.span"
-_SCRATCH = ("weight_concat", "bias_concat")
 _SLOPE = 0.05
 
 
@@ -77,7 +78,7 @@ def exportable(forward: Callable[..., torch.Tensor]) -> Callable[..., torch.Tens
         try:
             return forward(layer, x)
         finally:
-            for name in _SCRATCH:
+            for name in SPAN_SCRATCH:
                 vars(layer).pop(name, None)
 
     return stand_in

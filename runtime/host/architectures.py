@@ -6,9 +6,10 @@ from typing import Any
 from torch import nn
 
 from ...contract.chunk_state import BY_THREAD
+from ...contract.packs import SPAN_SCRATCH
 
-SCRATCH_ATTRIBUTES = frozenset({"weight_concat", "bias_concat", BY_THREAD})
-"""SPAN works the first two out anew in each call, and the last travels with the call's arguments."""
+SCRATCH_ATTRIBUTES = frozenset({*SPAN_SCRATCH, BY_THREAD})
+"""No settings of a module. The last travels with the call's arguments."""
 
 
 def equivalent_settings(module: nn.Module) -> dict[str, Any]:
