@@ -16,7 +16,7 @@ _LONGEST_GROUPS = ("server", "models", "mock_card", "card", "gpu_check", "cli", 
 _NOT_ON_MOCK_CARD = {
     r"own_weights\[other_network|copies_block": "a deep copy of paged layers ends the server, without Kiln too",
     r"a_network_that_is_no_module": "dynamic VRAM cannot unload such a network, without Kiln too",
-    r"layers_that_share_a_weight": "dynamic VRAM ignores a weight that is assigned to a paged layer",
+    r"share_a_weight|followed\[weight\]": "dynamic VRAM ignores a weight that is assigned to a paged layer",
     r"iree|test_(a_flag_that_fails|auto_times|auto_waits|a_failure_in_the_background)": "the mock card cannot run IREE",
     r"test_compiler_faults\.py": "a build for the card calls neither IREE nor the C++ compiler that fails here",
 }

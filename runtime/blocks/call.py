@@ -54,8 +54,14 @@ class Form:
         self.has_bool_mask = torch.bool in dtypes
         self.lengths = {part[1] for part in parts_of(spec) if part[0] == "length"}
         """The positions of the tensors that stand for whole numbers."""
+        self.of_either_format = [at for at, (shape, _) in enumerate(self.layout) if _fits_either_format(shape)]
+        """The positions of images that count as contiguous with their channels last too."""
         self.guards: Any = None
         """On the tensors of the latest call that was looked up."""
+
+
+def _fits_either_format(shape: torch.Size) -> bool:
+    return len(shape) in (4, 5) and 1 in (shape[1], math.prod(shape[2:]))
 
 
 _form = functools.lru_cache(maxsize=1024)(Form)
@@ -154,9 +160,14 @@ class Call:
         return not isinstance(carried, torch.Tensor) or (carried.ndim == 5 and carried.shape[2] == 1)
 
     def tensors_on_device(self) -> list[torch.Tensor]:
-        if not self.form.has_host_inputs:
+        if not (self.form.has_host_inputs or self.form.of_either_format):
             return self.tensors
-        return [tensor.to(self.device, non_blocking=True) for tensor in self.tensors]
+        tensors = [tensor.to(self.device, non_blocking=True) for tensor in self.tensors]
+        for at in self.form.of_either_format:
+            # A convolution lays out its result by these strides, and the artifact counts on one layout.
+            if (tensor := tensors[at]).stride(1) == 1:
+                tensors[at] = tensor.reshape(-1).view(tensor.shape)
+        return tensors
 
     def arguments(self, tensors: Sequence[torch.Tensor], options: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The same call with other tensors."""

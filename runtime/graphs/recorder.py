@@ -150,7 +150,8 @@ class Recorder(host.Observer):
         # An artifact takes contiguous, aligned tensors, and the same ops give the same layouts each time.
         for at, tensor in enumerate(call.tensors):
             slot = self._empty_like(tensor) if at in lengths else self._slot(tensor)
-            if not tensor.is_contiguous() or tensor.data_ptr() % CUDA_ALIGNMENT:
+            is_ambiguous = at in call.form.of_either_format and tensor.stride(1) == 1
+            if is_ambiguous or not tensor.is_contiguous() or tensor.data_ptr() % CUDA_ALIGNMENT:
                 form: dict[str, Spec] = {"memory_format": ("torch", "contiguous_format")}
                 self.entries.append(("clone.default", [("slot", slot)], form, slot := self._new_slot(tensor.nbytes)))
             slots.append(slot)

@@ -64,7 +64,10 @@ def compiled_share(after: dict[str, Any], before: dict[str, Any] | None = None) 
     return compiled / (compiled + eager) if compiled else 0.0
 
 
+_MOVES_TO_CARD = "Kiln builds it on the card instead."
+
+
 def job_failures(status: dict[str, Any]) -> list[str]:
-    """One line for each failed job in a reading of Kiln's status."""
-    failed = (job for job in status["jobs"] if job["state"] == "failed")
+    """One line for each failed job in a reading of Kiln's status. A build that only moves to the card is none."""
+    failed = (job for job in status["jobs"] if job["state"] == "failed" and job["failure"]["advice"] != _MOVES_TO_CARD)
     return [f"{job['region']}: {job['failure']['kind']}: {job['failure']['message']}" for job in failed]
