@@ -1,6 +1,7 @@
 """Ops that torch-tensorrt cannot convert where sizes vary, in terms of ops that it can."""
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -62,6 +63,13 @@ def _slice_scatter(
     return torch.cat([piece for piece in pieces if piece.shape[dim] != 0], dim)
 
 
+def _split(tensor: torch.Tensor, lengths: Sequence[Any], dim: int = 0) -> Any:
+    if isinstance(tensor.shape[dim], int):
+        return NotImplemented
+    starts = accumulate(lengths, initial=0)
+    return [tensor.narrow(dim, start, length) for start, length in zip(starts, lengths, strict=False)]
+
+
 def _roll(tensor: torch.Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
     if not dims or not all(0 < abs(shift) < tensor.shape[dim] for shift, dim in zip(shifts, dims, strict=True)):
         return NotImplemented
@@ -93,6 +101,7 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     attention: _attention,
     aten.slice.Tensor: _slice,
     aten.slice_scatter.default: _slice_scatter,
+    aten.split_with_sizes.default: _split,
     aten.roll.default: _roll,
     aten.unfold.default: _unfold,
     aten._upsample_nearest_exact2d.vec: _nearest_exact,

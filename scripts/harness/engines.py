@@ -22,6 +22,8 @@ _NETWORKS: dict[str, Callable[..., Graph]] = {
     "SwinIR": partial(network_workflow, "swinir", size=(24, 32)),
 }
 ROWS = (*FAMILIES, *_NETWORKS)
+HEAVY_IN_LONE_LAYERS = ("SD3",)
+"""In their small models over a tenth of the work is in lone layers, which a card runs uncompiled."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from .engines import DTYPES, ROWS, TARGET, build_row, building_server
+from .engines import DTYPES, HEAVY_IN_LONE_LAYERS, ROWS, TARGET, build_row, building_server
 from .families import (
     FAMILIES,
     KNOWN_MISSES,
@@ -71,7 +71,9 @@ def print_engine_table(rows: Sequence[str] | None) -> None:
             cells = ((_percent(each.flop_share), str(len(each.failures))) for each in built.values())
             _print_row([row, *(cell for pair in cells for cell in pair)])
             for dtype, each in built.items():
-                if each.failures or (each.flop_share < LEAST_FLOP_SHARE and row not in KNOWN_MISSES):
+                if each.failures or (
+                    each.flop_share < LEAST_FLOP_SHARE and row not in (*KNOWN_MISSES, *HEAVY_IN_LONE_LAYERS)
+                ):
                     missed.append("\n".join([f"{row} in {dtype}:", *(each.failures or [each.report])]))
     if missed:
         limits = f"at least {LEAST_FLOP_SHARE:.0%} of the FLOPs built, all by the first recipe"

@@ -8,7 +8,7 @@ from harness.families import LEAST_FLOP_SHARE, FamilyMissingError
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not is_rtx(), reason="needs TensorRT for RTX")]
 
-MODELS = ("SD 1.5", "SDXL", "Flux", "Z-Image", "Qwen-Image", "Wan", "LTX-2", "MiniMax H3")
+MODELS = ("SD 1.5", "SDXL", "Flux", "Z-Image", "Qwen-Image", "Wan", "Wan i2v", "LTX-2", "MiniMax H3", "HiDream")
 
 
 @pytest.fixture(scope="module", params=DTYPES)

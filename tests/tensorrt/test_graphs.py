@@ -101,6 +101,11 @@ def upcast_attention(x, is_boolean):
     return attention(q, q * 2, q * 3, mask > mask.min() if is_boolean else mask, 0.3, True)
 
 
+def shared_query(x, attend):
+    q = x[None, None]
+    return attend(q, q * 2, q * 3, None, None, False) + attend(q, q * 3, q * 2, None, None, False)
+
+
 def upcast_by_torch(x, is_boolean):
     q, mask = x.half()[None, None], x[:, 0].expand(1, 1, -1)
     return as_sdpa(q, q * 2, q * 3, mask > mask.min() if is_boolean else mask, 0.3, True)
@@ -113,12 +118,25 @@ def upcast_by_torch(x, is_boolean):
         (lambda x: torch.roll(x, (-3, 2), (0, 1)), None, "roll"),
         (lambda x: x.unfold(0, 4, 4).unfold(1, 4, 4), None, "unfold"),
         (lambda x: torch.nn.functional.interpolate(x[None, None], None, 2.0, "nearest-exact"), None, "exact"),
+        (lambda x: x.split([3, x.shape[0] - 3])[1] * 2, None, "split"),
+        (partial(shared_query, attend=attention), partial(shared_query, attend=as_sdpa), "kiln"),
         (lambda x: x[-5:-1] + x[:-2].sum(0), None, "-"),
         (lambda x: x.view(x.shape[0], 2, -1) * 2, None, "-"),
         (partial(upcast_attention, is_boolean=True), partial(upcast_by_torch, is_boolean=True), "attention"),
         (partial(upcast_attention, is_boolean=False), partial(upcast_by_torch, is_boolean=False), "attention"),
     ],
-    ids=["slice_scatter", "roll", "unfold", "nearest-exact", "from the end", "size left open", "mask", "bias"],
+    ids=[
+        "slice_scatter",
+        "roll",
+        "unfold",
+        "nearest-exact",
+        "split",
+        "shared query",
+        "from the end",
+        "size left open",
+        "mask",
+        "bias",
+    ],
 )
 def test_what_tensorrt_cannot_convert_is_rewritten_to_the_same_values(function, expected, gone):
     module = lower(export(function, (16, 8))).graph_module
