@@ -92,7 +92,7 @@ def test_the_wheel_has_its_extras_and_never_asks_for_torch(wheel):
     with zipfile.ZipFile(wheel) as archive:
         (name,) = (name for name in archive.namelist() if name.endswith("/METADATA"))
         metadata = email.message_from_bytes(archive.read(name))
-    assert metadata.get_all("Provides-Extra") == ["iree", "tensorrt"]
+    assert metadata.get_all("Provides-Extra") == ["iree", "tensorrt", "tensorrt-rtx"]
     assert [line for line in metadata.get_all("Requires-Dist") if "extra ==" not in line] == ["psutil", "pydantic>=2"]
 
 
