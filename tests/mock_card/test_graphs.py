@@ -1,6 +1,7 @@
 """A CUDA graph is recorded only where it pays and can do no harm."""
 
 import re
+import time
 
 import pytest
 
@@ -13,6 +14,8 @@ from support.twins import render_twins, replayed, twin_workflow, wait_for
 
 TOLERANCE = 0.02
 CARD_MB = 8192
+# Dynamic VRAM learns of a full card only every two seconds.
+BUDGET_POLL_S = 2.5
 SMALL = {"size": 32, "steps": 8}
 INSTANT, SLOW = Durations(), Durations(kernel_us=2000, library_us=2000)
 
@@ -103,9 +106,10 @@ def test_a_model_that_just_fits_or_is_streamed_is_not_recorded(server, free_mb, 
     render(server, size=(32, 48), steps=1, checkpoint_seed=free_mb)
     unload(server)
     server.card.occupy(CARD_MB - server.card.used_bytes() // MB - free_mb)
+    time.sleep(BUDGET_POLL_S)
     twins = render(server, size=(32, 48), steps=12, checkpoint_seed=free_mb)
     assert twins.counts.captures == 0
-    assert reason in twins.report or "do not stay in place" in twins.report
+    assert reason in twins.report
 
 
 @pytest.mark.slow
