@@ -56,9 +56,12 @@ def _trim(folder: Path) -> None:
     """Removes abandoned drafts, and the files that were used longest ago once all take too much room."""
     total = 0
     for stat, path in sorted(((path.stat(), path) for path in folder.iterdir()), key=lambda each: -each[0].st_mtime):
-        is_draft = path.suffix == ".draft"
-        total += 0 if is_draft else stat.st_size
-        if time.time() - stat.st_mtime > _ABANDONED_DRAFT_S if is_draft else total > _MOST_BYTES:
+        if path.suffix == ".draft":
+            must_go = time.time() - stat.st_mtime > _ABANDONED_DRAFT_S
+        else:
+            total += stat.st_size
+            must_go = total > _MOST_BYTES
+        if must_go:
             patient_files.unlink(path)
 
 

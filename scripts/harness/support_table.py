@@ -3,7 +3,7 @@
 import contextlib
 import math
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from .engines import DTYPES, HEAVY_IN_LONE_LAYERS, ROWS, TARGET, build_row, building_server
@@ -24,8 +24,7 @@ ENGINE_COLUMNS = ("FLOPs built", "failed builds")
 
 
 def print_support_table(backends: Sequence[str], families: Sequence[str] | None) -> None:
-    if unknown := set(families or ()) - set(FAMILIES):
-        raise SystemExit(f"There is no family {min(unknown)!r}. Choose from: {', '.join(FAMILIES)}.")
+    _require_known(families, FAMILIES)
     missed: list[str] = []
     with tempfile.TemporaryDirectory() as folder, ComfyServer(Path(folder), flags=["--fp32-unet"]) as server:
         server.post("/harness/keep_worker")
@@ -52,8 +51,7 @@ def print_support_table(backends: Sequence[str], families: Sequence[str] | None)
 
 def print_engine_table(rows: Sequence[str] | None) -> None:
     """TensorRT's engines are only built, so this needs no card and shows no error."""
-    if unknown := set(rows or ()) - set(ROWS):
-        raise SystemExit(f"There is no family {min(unknown)!r}. Choose from: {', '.join(ROWS)}.")
+    _require_known(rows, ROWS)
     missed: list[str] = []
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         servers = {dtype: stack.enter_context(building_server(Path(folder, dtype), dtype)) for dtype in DTYPES}
@@ -78,6 +76,11 @@ def print_engine_table(rows: Sequence[str] | None) -> None:
     if missed:
         limits = f"at least {LEAST_FLOP_SHARE:.0%} of the FLOPs built, all by the first recipe"
         raise SystemExit("\n\n".join([f"\nA row needs {limits}. These miss:", *missed]))
+
+
+def _require_known(asked: Sequence[str] | None, known: Collection[str]) -> None:
+    if unknown := set(asked or ()) - set(known):
+        raise SystemExit(f"There is no family {min(unknown)!r}. Choose from: {', '.join(known)}.")
 
 
 def _cells(support: Support) -> list[str]:

@@ -1,13 +1,13 @@
 """Counts the FLOPs of the calls that Kiln has built for another machine. Here they run in eager."""
 
 import functools
-import importlib
-import sys
 from collections import Counter
 from typing import Any
 
 from aiohttp import web
 from server import PromptServer
+
+from .kiln_modules import kiln_module
 
 _flops: Counter[str] = Counter()
 
@@ -26,10 +26,8 @@ async def _take(_: web.Request) -> web.Response:
 
 @functools.cache
 def _start_counting() -> None:
-    # ComfyUI names a pack's module after its path.
-    pack = next(name for name in list(sys.modules) if name.endswith("comfyui-kiln"))
-    region = importlib.import_module(f"{pack}.runtime.dispatch.region").Region
-    share = importlib.import_module(f"{pack}.runtime.dispatch.flop_share").FlopShare
+    region = kiln_module("runtime.dispatch.region").Region
+    share = kiln_module("runtime.dispatch.flop_share").FlopShare
     weighed, add = region._weighed, share.add
 
     def count_call(self: Any, tally: Any, run: Any) -> Any:

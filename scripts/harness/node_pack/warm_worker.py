@@ -1,11 +1,11 @@
 """Keeps Kiln's worker alive between prompts. With many small models in `wait` mode, its starts take half the time."""
 
 import contextlib
-import importlib
-import sys
 
 from aiohttp import web
 from server import PromptServer
+
+from .kiln_modules import kiln_module
 
 _holds = contextlib.ExitStack()
 
@@ -22,7 +22,5 @@ async def _release_worker(_: web.Request) -> web.Response:
 
 
 async def _keep_worker(_: web.Request) -> web.Response:
-    # ComfyUI names a pack's module after its path.
-    pack = next(name for name in list(sys.modules) if name.endswith("comfyui-kiln"))
-    _holds.enter_context(importlib.import_module(f"{pack}.runtime.engine").engine().queue.holding_worker())
+    _holds.enter_context(kiln_module("runtime.engine").engine().queue.holding_worker())
     return web.json_response({})
