@@ -16,12 +16,21 @@ _LEFT_OUT = torch.finfo(torch.float32).min
 def _attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, scale: float | None, upcast: bool
 ) -> torch.Tensor:
-    if upcast and q.dtype != torch.float32:
-        return _upcast_attention(q, k, v, mask, scale)
-    if mask is not None:
-        # TensorRT's attention broadcasts a mask over batch and heads only.
-        mask = broadcastable_mask(mask).expand(-1, -1, q.shape[2], -1)
-    return as_sdpa(q, k, v, mask, scale, upcast)
+    attend = _upcast_attention if upcast and q.dtype != torch.float32 else _native_attention
+    if mask is None:
+        return attend(q, k, v, None, scale)
+    mask = broadcastable_mask(mask)
+    # Torch gives zeros for a query whose keys are all hidden, where a softmax gives NaN or the values' mean.
+    is_seen = mask if mask.dtype == torch.bool else mask > -torch.inf
+    sees_a_key = is_seen.float().amax(3, keepdim=True).transpose(1, 2) > 0
+    return torch.where(sees_a_key, attend(q, k, v, mask, scale), q.new_zeros(()))
+
+
+def _native_attention(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, scale: float | None
+) -> torch.Tensor:
+    # TensorRT's attention broadcasts a mask over batch and heads only.
+    return as_sdpa(q, k, v, None if mask is None else mask.expand(-1, -1, q.shape[2], -1), scale, upcast=False)
 
 
 def _upcast_attention(
@@ -30,7 +39,6 @@ def _upcast_attention(
     """The builder crashes on its own attention layer between casts."""
     scores = (q.float() * (q.shape[3] ** -0.5 if scale is None else scale)) @ k.float().transpose(2, 3)
     if mask is not None:
-        mask = broadcastable_mask(mask)
         scores = scores + (torch.where(mask, 0.0, _LEFT_OUT) if mask.dtype == torch.bool else mask.float())
     return (scores.softmax(3) @ v.float()).to(q.dtype).transpose(1, 2).contiguous()
 

@@ -88,8 +88,8 @@ def sdxl_transformer(dtype):
     return request_for(module, dtype, x=(2, 1280, 32, 32), context=(2, 77, 2048), transformer_options={})
 
 
-def masked_attention(dtype):
-    module = CrossAttention(16, 24, 2, 8, attn_precision=torch.float32, operations=ops)
+def masked_attention(dtype, precision=torch.float32):
+    module = CrossAttention(16, 24, 2, 8, attn_precision=precision, operations=ops)
     return request_for(module, dtype, x=(2, 12, 16), context=(2, 7, 24), mask=(2, 1, 7), transformer_options={})
 
 

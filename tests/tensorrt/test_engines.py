@@ -27,6 +27,7 @@ BLOCKS = {
     "wan": (lambda dtype: requests.wan(dtype=dtype), [[1], [], [1], []]),
     "residual": (requests.unet_residual, [[0, 2, 3], [0]]),
     "transformer": (requests.unet_transformer, [[0, 2, 3], [0, 1]]),
+    "masked attention": (lambda dtype: requests.masked_attention(dtype, None), [[1], [1], [2]]),
     "masked upcast attention": (requests.masked_attention, [[1], [1], [2]]),
     "vae attention": (lambda dtype: requests.vae_attention(dtype=dtype), [[2, 3]]),
     "narrow vae attention": (lambda dtype: requests.vae_attention(64, dtype), [[2, 3]]),

@@ -145,3 +145,17 @@ def test_what_tensorrt_cannot_convert_is_rewritten_to_the_same_values(function, 
     for rows in (16, 12, 28):
         x = torch.randn(rows, 8)
         torch.testing.assert_close(module(x)[0], (expected or function)(x))
+
+
+@pytest.mark.parametrize("upcast", [True, False], ids=["upcast", "native"])
+@pytest.mark.parametrize("is_boolean", [True, False], ids=["mask", "bias"])
+def test_a_query_whose_keys_are_all_hidden_gives_zeros_as_in_torch(is_boolean, upcast):
+    def attend_earlier_keys(x, attend=attention):
+        q, place = x.half()[None, None], torch.arange(x.shape[0])
+        is_seen = place[:, None] > place
+        return attend(q, q * 2, q * 3, is_seen if is_boolean else is_seen.half().log(), 0.3, upcast)
+
+    x = torch.randn(12, 8)
+    expected = attend_earlier_keys(x, as_sdpa)
+    assert not expected[0, 0].any() and expected[0, 1].all()
+    torch.testing.assert_close(lower(export(attend_earlier_keys, (16, 8))).graph_module(x)[0], expected)
