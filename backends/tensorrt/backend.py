@@ -5,8 +5,6 @@ import platform
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
-from weakref import WeakSet
 
 import torch
 
@@ -15,9 +13,6 @@ from ..interface import Backend, Handle, Missing, Program, Recipe
 from ..source import source_digest
 from .gpu import describe_gpu, is_nvidia, require_support, uses_rtx, workspace_limit
 from .packages import PLAIN, RTX, describe_packages, missing_packages
-
-if TYPE_CHECKING:
-    from .engine import Engine
 
 RECIPES = (
     # Side streams keep several layers' activations alive at once.
@@ -32,7 +27,6 @@ LADDERS = {"cuda": RECIPES}
 class TensorRTBackend:
     def __init__(self) -> None:
         self._largest_scratch: dict[torch.device, int] = {}
-        self._engines: WeakSet[Engine] = WeakSet()
 
     def recipes(self, device: torch.device, target: str | None = None) -> Sequence[Recipe]:
         require_support(device, target)
@@ -55,9 +49,7 @@ class TensorRTBackend:
     def load(self, folder: Path, handle: Handle, device: torch.device) -> Program:
         from .engine import Engine
 
-        engine = Engine(folder, handle, device, on_scratch=functools.partial(self._note_scratch, device))
-        self._engines.add(engine)
-        return engine
+        return Engine(folder, handle, device, on_scratch=functools.partial(self._note_scratch, device))
 
     def workspace_bytes(self, device: torch.device) -> int:
         """An engine's scratch holds its activations too, so it can pass the limit that its kernels were given."""
@@ -65,9 +57,7 @@ class TensorRTBackend:
         return max(limit, self._largest_scratch.get(device, 0))
 
     def release_memory(self) -> None:
-        """Engines hold no scratch between calls. This ends each run and each trial, so their kernels are kept now."""
-        for engine in list(self._engines):
-            engine.keep_kernels()
+        """Engines hold no scratch between calls."""
 
     def _note_scratch(self, device: torch.device, size: int) -> None:
         self._largest_scratch[device] = max(size, self._largest_scratch.get(device, 0))

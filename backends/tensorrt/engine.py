@@ -14,8 +14,6 @@ from .library import trt
 from .packages import is_rtx
 
 _ALIGNMENT = 256
-_RUNS_TO_WATCH = 3
-"""After a new size, for kernels that TensorRT compiles in the background."""
 
 
 @functools.cache
@@ -34,7 +32,6 @@ class Engine:
         inputs, outputs = dict(handle["inputs"]), dict(handle["outputs"])
         self._outputs: dict[str, torch.dtype] = {name: getattr(torch, each["dtype"]) for name, each in outputs.items()}
         self._kernels: CompiledKernels | None = None
-        self._runs_to_watch = 0
         content = (folder / handle["engine"]).read_bytes()
         with torch.cuda.device(device):
             self._runtime = trt.Runtime(_start_tensorrt())
@@ -67,14 +64,9 @@ class Engine:
             finally:
                 # This also keeps torch from reusing the scratch or an input while the engine is at work.
                 caller.wait_stream(self._stream)
+            if self._kernels:
+                self._kernels.keep_once()
         return list(outputs.values())
-
-    def keep_kernels(self) -> None:
-        """Call it when a run is over."""
-        if self._kernels and self._runs_to_watch:
-            self._runs_to_watch -= 1
-            with torch.cuda.device(self._device):
-                self._kernels.keep()
 
     def _create_context(self, content: bytes) -> Any:
         strategy = trt.ExecutionContextAllocationStrategy.USER_MANAGED
@@ -113,7 +105,7 @@ class Engine:
         # An empty tensor has no address to give.
         self._scratch_bytes = max(_ALIGNMENT, self._context.update_device_memory_size_for_shapes())
         self._on_scratch(self._scratch_bytes)
-        self._input_shapes, self._runs_to_watch = shapes, _RUNS_TO_WATCH
+        self._input_shapes = shapes
 
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self._device)

@@ -113,7 +113,6 @@ def rehearse_restarts():
             run = BACKEND.load(folder, handle, CPU)
             for size in sizes:
                 run([torch.ones(size)])
-            BACKEND.release_memory()
             compiled.append([event for event in stand_in_gpu.EVENTS if event.startswith("compile")])
     return {"compiled": compiled}
 

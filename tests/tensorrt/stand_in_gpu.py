@@ -107,14 +107,14 @@ class Engine:
         return RuntimeConfig()
 
     def create_execution_context(self, config):
-        return Context(self, getattr(config, "__dict__", {}).get("cache"))
+        return Context(self, config if isinstance(config, RuntimeConfig) else None)
 
     def run(self, tensors):
         return torch.fx.Interpreter(self.graph).run(*tensors, enable_io_processing=False)
 
 
 class RuntimeCache(set):
-    """The RTX edition's. It holds one kernel for each size that has run."""
+    """The RTX edition's. It holds a kernel for any size, and by default one more for each size that has run."""
 
     def serialize(self):
         return ";".join(self).encode()
@@ -126,6 +126,7 @@ class RuntimeCache(set):
 
 class RuntimeConfig:
     create_runtime_cache = RuntimeCache
+    dynamic_shapes_kernel_specialization_strategy = None
 
     def set_execution_context_allocation_strategy(self, strategy):
         pass
@@ -133,11 +134,17 @@ class RuntimeConfig:
     def set_runtime_cache(self, cache):
         self.cache = cache
 
+    def compile_for(self, shapes):
+        never = sys.modules["tensorrt"].DynamicShapesKernelSpecializationStrategy.NONE
+        kernels = {"any size"} if self.dynamic_shapes_kernel_specialization_strategy is never else {"any size", shapes}
+        EVENTS.extend(f"compile for {kernel}" for kernel in sorted(kernels - self.cache))
+        self.cache |= kernels
+
 
 class Context:
-    def __init__(self, engine, kernels):
+    def __init__(self, engine, config):
         self.engine, self.shapes, self.addresses, self.scratch_bytes = engine, {}, {}, 0
-        self.kernels = kernels
+        self.config = config
 
     def set_input_shape(self, name, shape):
         spec = self.engine.inputs[name].shape
@@ -165,9 +172,8 @@ class Context:
         return address % 64 == 0  # torch's CPU allocator aligns to 64 bytes, its CUDA allocator to 512.
 
     def execute_async_v3(self, stream):
-        if self.kernels is not None and (kernel := str(list(self.shapes.values()))) not in self.kernels:
-            EVENTS.append(f"compile {kernel}")
-            self.kernels.add(kernel)
+        if self.config:
+            self.config.compile_for(str(list(self.shapes.values())))
         EVENTS.append(f"run on {stream}")
         assert self.scratch_bytes >= self.update_device_memory_size_for_shapes()
         inputs = [self._tensor_at(name, self.shapes[name], self._dtype(name)) for name in self.engine.inputs]

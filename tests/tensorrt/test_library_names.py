@@ -8,6 +8,7 @@ import pytest
 
 from comfyui_kiln.backends import tensorrt
 from comfyui_kiln.backends.tensorrt import keywords
+from comfyui_kiln.backends.tensorrt.packages import is_rtx
 
 BACKEND_FOLDER = Path(tensorrt.__file__).parent
 CONVERT = "convert_exported_program_to_serialized_trt_engine"
@@ -81,6 +82,20 @@ def test_the_runtimes_names_are_in_tensorrts_bindings(bindings):
     names = {node.attr for node in nodes if ast.unparse(node).startswith(owners)}
     assert "execute_async_v3" in names
     assert [name for name in names if name.encode() + b"\0" not in binary] == []
+
+
+@pytest.mark.skipif(not is_rtx(), reason="needs TensorRT for RTX")
+def test_the_names_that_keep_kernels_are_in_the_rtx_edition():
+    from comfyui_kiln.backends.tensorrt.library import trt
+
+    strategies = trt.DynamicShapesKernelSpecializationStrategy
+    owners = {"config": trt.IRuntimeConfig, "self._cache": trt.IRuntimeCache, f"trt.{strategies.__name__}": strategies}
+    nodes = [
+        each for each in ast.walk(parse(BACKEND_FOLDER / "compiled_kernels.py")) if isinstance(each, ast.Attribute)
+    ]
+    for owner, real in owners.items():
+        names = {node.attr for node in nodes if ast.unparse(node.value) == owner}
+        assert names and names <= set(dir(real))
 
 
 def test_the_runtime_is_called_as_torch_tensorrt_calls_it(library):

@@ -74,8 +74,8 @@ def test_a_misaligned_input_is_served_and_an_output_survives_the_next_call(resul
     assert results["outputs"] == [[2, 2, 2, 2], [2, 4, 6, 8]]
 
 
-def test_each_kernel_is_compiled_once_across_the_trial_and_a_restart(results):
-    assert results["compiled"] == [["compile [(4,)]"], ["compile [(6,)]"], []]
+def test_only_the_trial_compiles_kernels_and_no_server_does_for_a_new_size_or_after_a_restart(results):
+    assert results["compiled"] == [["compile for any size"], [], []]
 
 
 def test_memory_planning_learns_of_scratch_beyond_the_limit(results):
