@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from ..store import KEPT_PREFIX
 from ..system import patient_files
 
 FOLDER_VARIABLE = "KILN_BACKEND_CACHE"
@@ -49,13 +50,14 @@ class KeptFiles:
             _trim(path.parent)
 
     def _path(self, kind: str, valid_for: str) -> Path | None:
-        return self.folder and self.folder / f"tensorrt-{hashlib.sha256(valid_for.encode()).hexdigest()[:16]}.{kind}"
+        digest = hashlib.sha256(valid_for.encode()).hexdigest()[:16]
+        return self.folder and self.folder / f"{KEPT_PREFIX}{digest}.{kind}"
 
 
 def _trim(folder: Path) -> None:
     """Removes abandoned drafts, and the files that were used longest ago once all take too much room."""
-    total = 0
-    for stat, path in sorted(((path.stat(), path) for path in folder.iterdir()), key=lambda each: -each[0].st_mtime):
+    total, files = 0, [(path.stat(), path) for path in folder.glob(f"{KEPT_PREFIX}*")]
+    for stat, path in sorted(files, key=lambda each: -each[0].st_mtime):
         if path.suffix == ".draft":
             must_go = time.time() - stat.st_mtime > _ABANDONED_DRAFT_S
         else:

@@ -12,7 +12,7 @@ from ..backends.kept_files import KEPT_FILES
 from ..backends.ops.fastest_attention import CHOOSER
 from ..backends.source import checkout_digest
 from ..contract import packs
-from ..store import sweep_scratch
+from ..store import KEPT_FOLDER, sweep_scratch
 from . import host
 from .advice import point_commands_at
 from .artifacts.cache import Cache
@@ -80,7 +80,7 @@ class Engine:
         self.failures = FailureLog(self.jobs, self.cache.own.root, self.temp)
         history, breaker, runs = History(self.cache), CircuitBreaker(), self.cache.own.root / "runs"
         _announce_quarantines(runs, history, self.failures)
-        CHOOSER.notes, KEPT_FILES.folder = history, self.cache.own.root / "backends"
+        CHOOSER.notes, KEPT_FILES.folder = history, self.cache.own.root / KEPT_FOLDER
         self._recorder = CrashRecorder(runs)
         self.library = Library(self.cache, self.temp)
         self._records = Records(self.library, history, breaker, self.failures)

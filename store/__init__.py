@@ -10,10 +10,12 @@ from .key import Key
 from .records import FORMAT_VERSION
 from .room import has_room
 from .scratch import Scratch, abandoned_scratch, sweep_scratch
-from .store import KERNEL_CHOICES, Store
+from .store import KEPT_FOLDER, KEPT_PREFIX, KERNEL_CHOICES, Store
 
 __all__ = [
     "FORMAT_VERSION",
+    "KEPT_FOLDER",
+    "KEPT_PREFIX",
     "KERNEL_CHOICES",
     "ArchiveError",
     "Catalogued",

@@ -5,6 +5,7 @@ import re
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -28,6 +29,8 @@ _LOOKUP_ATTEMPTS = 5
 
 KERNEL_CHOICES = "attention"
 """The kind of the notes that say which kernel was timed fastest. They belong to no entry, and age as entries do."""
+KEPT_FOLDER, KEPT_PREFIX = "backends", "tensorrt-"
+"""Where a compiler's library keeps its files, and how their names start. Any other file there is the user's."""
 
 
 class Store:
@@ -159,9 +162,13 @@ class Store:
     def clear(self) -> int:
         """Delete every entry that the cache allows, and say how many went.
 
-        The kernel choices go too. Other notes and running builds stay.
+        The kernel choices and the compilers' kept files go too. Other notes and running builds stay.
         """
         self._evict_choices(math.inf)
+        for name in list_names(self.root / KEPT_FOLDER):
+            if name.startswith(KEPT_PREFIX):
+                with suppress(OSError):
+                    patient_files.unlink(self.root / KEPT_FOLDER / name)
         folders = self._folders()
         before = self._read_manifests(folders, heal=False)
         for folder in folders:

@@ -16,6 +16,7 @@ from comfyui_kiln.backends.tensorrt.keywords import parse_flags
 from comfyui_kiln.backends.tensorrt.timing_cache import private_timings
 from comfyui_kiln.runtime.options import NodeOptions
 from comfyui_kiln.runtime.settings import Settings
+from comfyui_kiln.store import KEPT_FOLDER, Store
 from comfyui_kiln.system.commands import pip_install
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
@@ -249,6 +250,20 @@ def test_the_files_that_were_used_longest_ago_make_room(shared, monkeypatch):
     assert files.read("kernels", "read again")
     files.write("kernels", "new", bytes(1000))
     assert [bool(files.read("kernels", name)) for name in ("read again", "forgotten", "new")] == [True, False, True]
+
+
+def test_clearing_takes_the_kept_files_and_nothing_takes_the_users_own_beside_them(tmp_path, monkeypatch):
+    files, folder = kept_files.KEPT_FILES, tmp_path / KEPT_FOLDER
+    monkeypatch.setattr(files, "folder", folder)
+    monkeypatch.setattr(kept_files, "_MOST_BYTES", 2500)
+    folder.mkdir()
+    for name in ("model.safetensors", "letter.draft"):
+        (folder / name).write_bytes(bytes(3000))
+        os.utime(folder / name, (1, 1))
+    files.write("kernels", "engine", b"code")
+    assert files.read("kernels", "engine") == b"code"
+    Store(tmp_path, 1 << 20).clear()
+    assert sorted(os.listdir(folder)) == ["letter.draft", "model.safetensors"]
 
 
 def bound(dtype="float16", smallest=(2, 8), largest=(16, 8)):
