@@ -163,11 +163,13 @@ class Call:
         if not (self.form.has_host_inputs or self.form.of_either_format):
             return self.tensors
         tensors = [tensor.to(self.device, non_blocking=True) for tensor in self.tensors]
-        for at in self.form.of_either_format:
-            # A convolution lays out its result by these strides, and the artifact counts on one layout.
-            if (tensor := tensors[at]).stride(1) == 1:
-                tensors[at] = tensor.reshape(-1).view(tensor.shape)
+        for at in self.with_ambiguous_strides(tensors):
+            tensors[at] = tensors[at].reshape(-1).view(tensors[at].shape)
         return tensors
+
+    def with_ambiguous_strides(self, tensors: Sequence[torch.Tensor]) -> list[int]:
+        """The places of those that pass for contiguous, yet make a convolution give another layout than expected."""
+        return [at for at in self.form.of_either_format if tensors[at].stride(1) == 1]
 
     def arguments(self, tensors: Sequence[torch.Tensor], options: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The same call with other tensors."""

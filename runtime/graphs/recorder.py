@@ -146,12 +146,11 @@ class Recorder(host.Observer):
     def _note_call(
         self, plan: Compiled, call: Call, weights: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
     ) -> None:
-        slots, lengths = [], call.form.lengths
+        slots, lengths, ambiguous = [], call.form.lengths, call.with_ambiguous_strides(call.tensors)
         # An artifact takes contiguous, aligned tensors, and the same ops give the same layouts each time.
         for at, tensor in enumerate(call.tensors):
             slot = self._empty_like(tensor) if at in lengths else self._slot(tensor)
-            is_ambiguous = at in call.form.of_either_format and tensor.stride(1) == 1
-            if is_ambiguous or not tensor.is_contiguous() or tensor.data_ptr() % CUDA_ALIGNMENT:
+            if at in ambiguous or not tensor.is_contiguous() or tensor.data_ptr() % CUDA_ALIGNMENT:
                 form: dict[str, Spec] = {"memory_format": ("torch", "contiguous_format")}
                 self.entries.append(("clone.default", [("slot", slot)], form, slot := self._new_slot(tensor.nbytes)))
             slots.append(slot)
