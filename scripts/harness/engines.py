@@ -6,10 +6,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .families import FAMILIES, FamilyMissingError
+from .families import FAMILIES, FamilyMissingError, with_first_model_that_loads
 from .graphs import Graph, vae_workflow, workflow
 from .network_graphs import network_workflow
-from .seeded import ClassMissingError
 from .server import ComfyServer
 
 TARGET = "sm_89"
@@ -46,14 +45,9 @@ def build_row(server: ComfyServer, row: str, dtype: str) -> Built:
         # ComfyUI runs upscalers in fp32, so only `precision` narrows them.
         settings["options"]["precision"] = "model" if row.endswith("VAE") else dtype
         return _build(server, _NETWORKS[row](**settings))
-    for model in FAMILIES[row]:
-        try:
-            # Without this node a CPU would compute in fp32 whatever the weights' type.
-            computes = [("ModelComputeDtype", {"dtype": dtype})]
-            return _build(server, workflow(model, size=(160, 192), steps=1, before=computes, **settings))
-        except (ClassMissingError, FamilyMissingError) as error:
-            reason = str(error).splitlines()[0]
-    raise FamilyMissingError(f"This ComfyUI does not load {row}: {reason}")
+    # Without this node a CPU would compute in fp32 whatever the weights' type.
+    settings |= {"size": (160, 192), "steps": 1, "before": [("ModelComputeDtype", {"dtype": dtype})]}
+    return with_first_model_that_loads(row, lambda model: _build(server, workflow(model, **settings)))
 
 
 def _build(server: ComfyServer, graph: Graph) -> Built:

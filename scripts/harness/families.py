@@ -1,6 +1,8 @@
 """Measures one model family under Kiln: how close it is to eager, how much runs compiled, and whether builds end."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -74,6 +76,8 @@ LEAST_FLOP_SHARE = 0.9
 # Each side differs between any two, so that the second render shows Kiln every size that can vary.
 SIZES = ((128, 128), (160, 192), (224, 160))
 
+_Result = TypeVar("_Result")
+
 
 class FamilyMissingError(RuntimeError):
     """This ComfyUI cannot load the seeded model, or any of the family's."""
@@ -127,9 +131,16 @@ class Support:
 
 
 def measure_family(server: ComfyServer, family: str, backend: str) -> Support:
+    def measure(model: str) -> Support:
+        return Support(model, tuple(_render(server, model, backend, index) for index in range(len(SIZES))))
+
+    return with_first_model_that_loads(family, measure)
+
+
+def with_first_model_that_loads(family: str, measure: Callable[[str], _Result]) -> _Result:
     for model in FAMILIES[family]:
         try:
-            return Support(model, tuple(_render(server, model, backend, index) for index in range(len(SIZES))))
+            return measure(model)
         except (ClassMissingError, FamilyMissingError) as error:
             reason = str(error).splitlines()[0]
     raise FamilyMissingError(f"This ComfyUI does not load {family}: {reason}")
