@@ -141,8 +141,11 @@ def test_the_parameters_panel_lists_only_real_inputs(editor):
     if not (toggle := editor.page.get_by_role("button", name="Toggle properties panel")).count():
         pytest.skip("This front end has no such panel.")
     editor.page.evaluate("app.canvas.selectItems([app.graph.getNodeById(2)])")
-    toggle.first.click()
-    expect(panel := editor.page.get_by_test_id("properties-panel")).to_contain_text("on_failure")
+    # A test before this one may have left it open, on the node's help.
+    if not (panel := editor.page.get_by_test_id("properties-panel")).count():
+        toggle.first.click()
+    panel.get_by_role("tab", name="Parameters").click()
+    expect(panel).to_contain_text("on_failure")
     assert "kiln_text" not in panel.inner_text()
     toggle.first.click()
 
