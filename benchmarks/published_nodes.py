@@ -75,7 +75,8 @@ async def _state(_: web.Request) -> web.Response:
     dynamo = sys.modules.get("torch._dynamo.utils")
     return web.json_response(
         {
-            "on_card": patcher.loaded_size() / patcher.model_size() if is_on_card else None,
+            # Dynamic VRAM counts whole pages, which can be more than the weights.
+            "on_card": min(1.0, patcher.loaded_size() / patcher.model_size()) if is_on_card else None,
             "graphs": dynamo.counters["stats"]["unique_graphs"] if dynamo else 0,
         }
     )
