@@ -71,6 +71,11 @@ KNOWN_MISSES = {
     "Wan Animate 2": "its self-attention loops over the frames and is not compiled",
     "PixelDiT": "its pixel blocks loop over the size, and are built for each",
 }
+_MISSES_WITH_IREE = {
+    "Wan HuMo": "IREE cannot compile its audio attention for varying sizes",
+    "Mage-Flow": "its time embedding fails the trial at each size",
+    "Chroma Radiance": "its pixel blocks have the patches as their batch, and are built for each size",
+}
 LARGEST_ERROR = 2e-3
 LEAST_FLOP_SHARE = 0.9
 # Each side differs between any two, so that the second render shows Kiln every size that can vary.
@@ -128,6 +133,10 @@ class Support:
             for (width, height), render in zip(SIZES, self.renders, strict=True)
         ]
         return "\n".join([*lines, self.renders[-1].report])
+
+
+def is_known_miss(family: str, backend: str) -> bool:
+    return family in KNOWN_MISSES or (backend == "iree" and family in _MISSES_WITH_IREE)
 
 
 def measure_family(server: ComfyServer, family: str, backend: str) -> Support:

@@ -14,6 +14,7 @@ from .families import (
     LEAST_FLOP_SHARE,
     FamilyMissingError,
     Support,
+    is_known_miss,
     measure_family,
 )
 from .hardware import hardware_name
@@ -40,7 +41,7 @@ def print_support_table(backends: Sequence[str], families: Sequence[str] | None)
                 continue
             _print_row([family, *(cell for support in measured.values() for cell in _cells(support))])
             for name, found in measured.items():
-                if not (found.is_right if family in KNOWN_MISSES else found.holds):
+                if not (found.is_right if is_known_miss(family, name) else found.holds):
                     missed.append(f"{family} with {name}:\n{found.report}")
     if missed:
         limits = f"at least {LEAST_FLOP_SHARE:.0%} of the FLOPs compiled and an error of at most {LARGEST_ERROR:g}"

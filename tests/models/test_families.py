@@ -3,10 +3,12 @@
 import pytest
 
 from harness import has_gpu, workflow
-from harness.families import FAMILIES, KNOWN_MISSES, FamilyMissingError, measure_family
+from harness.families import FAMILIES, FamilyMissingError, is_known_miss, measure_family
 from support.twins import render_twins
 
 QUICK = {"Wan"}
+# Its time embedding takes bf16 and computes in the model's type, and only a trace tells in which to fetch its weights.
+BUILDS_FOR_PAGING = {"Mage-Flow": 1}
 
 
 @pytest.mark.parametrize(
@@ -18,7 +20,7 @@ def test_a_family_runs_compiled_and_right_with_resident_and_with_paged_weights(s
     except FamilyMissingError as reason:
         pytest.skip(str(reason))
     assert support.is_right, support.report
-    assert support.holds == (family not in KNOWN_MISSES), support.report
+    assert support.holds != is_known_miss(family, backend), support.report
 
     if has_gpu():  # It has just paged for real.
         return
@@ -27,7 +29,8 @@ def test_a_family_runs_compiled_and_right_with_resident_and_with_paged_weights(s
     paged = render_twins(server, graph=graph).assert_right_and_compiled(share=0)
     graph["loader"]["class_type"] = "UNETLoader"
     resident = render_twins(server, graph=graph)
-    assert (paged.compiled, paged.eager, paged.compiles) == (resident.compiled, resident.eager, 0), paged.report
+    assert (paged.compiled, paged.eager) == (resident.compiled, resident.eager), paged.report
+    assert paged.compiles <= BUILDS_FOR_PAGING.get(family, 0), paged.report
 
 
 def test_the_flop_count_is_that_of_the_layers_and_the_attention(server):
