@@ -6,6 +6,7 @@ import pytest
 
 from cli.installs import Install
 from comfyui_kiln.cli.workflow_file import as_under_the_switch, read_workflow, variant
+from comfyui_kiln.system.commands import python_command
 from harness import ComfyServer, add_node, lora, workflow
 from locations import PACK_ROOT, comfyui_path
 
@@ -94,7 +95,7 @@ def test_whatever_would_leave_the_cache_cold_is_an_error(tmp_path):
 
     (install.folder / "custom_nodes" / "comfyui-kiln").rename(install.folder / "unlinked")
     code, answer, _ = install.render("warm", graph)
-    assert code == 2 and "kiln install" in answer["error"]
+    assert code == 2 and f"`{python_command(PACK_ROOT, 'install', comfyui_path())}`" in answer["error"]
 
 
 @pytest.mark.slow

@@ -45,6 +45,6 @@ def test_the_benchmark_node_times_every_precision(server):
     inputs = {"model": ["loader", 0], "positive": ["positive", 0], "latent": ["empty", 0]}
     add_node(graph, "benchmark", "KilnBenchmark", every_precision=True, **inputs)
     table = server.render(graph).checked().history["outputs"]["benchmark"]["text"][0]
-    rows = [[cell.strip() for cell in line.split("|")] for line in table.splitlines() if "inductor" in line]
+    rows = [[cell.strip() for cell in line.split("|")] for line in table.splitlines() if line.startswith("| inductor")]
     errors = {cells[1].removeprefix("inductor").strip(", "): float(cells[6]) for cells in rows}
     assert errors[""] < errors["fp16"] < min(errors["bf16"], errors["int8"]) < 0.1

@@ -41,6 +41,8 @@ def test_another_checkpoint_compiles_nothing(server):
 def test_pytorch_attention_after_a_restart_needs_no_compiler(server, cache, tmp_path):
     for model in FAMILIES:
         render_twins(server, model)
+    # The sampler waited only for drafts of the heavy blocks.
+    settle(server)
     env = {"CXX": tmp_path / "no-compiler"}
     with start_server(tmp_path, cache, flags=["--use-pytorch-cross-attention"], env=env) as restarted:
         for model in FAMILIES:
