@@ -510,7 +510,7 @@ async def _toggle_unknown_comfyui(_):
 async def _act_as_a_full_gpu(_):
     """Builds now count as needing device memory, of which none is ever free."""
     runtime = {name.rpartition(".")[2]: module for name, module in sys.modules.items() if "kiln.runtime." in name}
-    runtime["request"].BuildRequest.uses_device_memory = True
+    runtime["kinds"].BuildRequest.uses_device_memory = True
     runtime["host"].free_device_bytes = lambda device: 0
     return web.json_response({})
 
