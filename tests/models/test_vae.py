@@ -71,7 +71,8 @@ def test_auto_goes_back_to_eager_when_real_decodes_get_slower(tmp_path):
         history.note_speedup(entry, 2.0)
     with start_server(tmp_path, cache, env={"KILN_MODE": "cache-only"}) as server:
         decodes = [decode(server, "auto") for _ in range(9)]
-    assert [twins.compiled > 0 for twins in decodes] == [True] * 4 + [False, True, False, True, False]
+    # One decode counts the FLOPs, three are timed, and two more have an uncompiled one timed beside them.
+    assert [twins.compiled > 0 for twins in decodes] == [True] * 6 + [False] * 3
     assert "real steps were slower" in decodes[-1].report
 
 
