@@ -6,6 +6,7 @@ import pickle
 import shlex
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from .state import Counts, Process, State, map_state
 MB = 1 << 20
 # The environment that selects each of torch's allocators. ComfyUI chooses for itself.
 ALLOCATORS = {name: {"PYTORCH_CUDA_ALLOC_CONF": f"backend:{name}"} for name in ("native", "cudaMallocAsync")}
+_BUDGET_POLL_S = 2.5
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,11 @@ class MockCard:
     def occupy(self, megabytes: int) -> None:
         """From now on another program holds this much of the card."""
         self._state.foreign_bytes = megabytes * MB
+
+    def leave_free(self, megabytes: int) -> None:
+        """Occupies all the rest, and waits for dynamic VRAM, which looks only every two seconds."""
+        self._state.foreign_bytes = self._state.total_bytes - self.used_bytes() - megabytes * MB
+        time.sleep(_BUDGET_POLL_S)
 
     def counts(self, pid: int | None = None) -> Counts:
         """The counts of one process, or of all that have used the card."""

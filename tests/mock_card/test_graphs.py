@@ -1,21 +1,18 @@
 """A CUDA graph is recorded only where it pays and can do no harm."""
 
 import re
-import time
 
 import pytest
 
 from harness import ComfyServer, lora, relative_error, workflow
 from harness.graphs import vae_workflow
 from harness.network_graphs import network_workflow
-from mock_card import ALLOCATORS, MB, Durations, graph_cases
+from mock_card import ALLOCATORS, Durations, graph_cases
 from support.servers import NO_ROTATION, PATCH_NODES, patch
 from support.twins import render_twins, replayed, twin_workflow, wait_for
 
 TOLERANCE = 0.02
 CARD_MB = 8192
-# Dynamic VRAM learns of a full card only every two seconds.
-BUDGET_POLL_S = 2.5
 SMALL = {"size": 32, "steps": 8}
 INSTANT, SLOW = Durations(), Durations(kernel_us=2000, library_us=2000)
 
@@ -69,7 +66,7 @@ def test_one_graph_serves_later_runs_across_sizes_loras_and_decodes(server):
     assert render(server, size=64, steps=12).counts.captures <= 1
     render(server, steps=12)
     # It asks for more than is free, as a decode at 1024×1024 does on most cards.
-    server.card.occupy(CARD_MB - server.card.used_bytes() // MB - 1000)
+    server.card.leave_free(1000)
     decode = vae_workflow("sd15", "VAEDecode", size=32)
     # With the model's nodes in the prompt, ComfyUI keeps their results.
     decode["vae"], decode["noise"]["inputs"]["vae"] = decode["loader"], ["vae", 0]
@@ -105,8 +102,7 @@ def test_blocks_get_graphs_where_other_code_takes_part_and_keep_them_for_the_nex
 def test_a_model_that_just_fits_or_is_streamed_is_not_recorded(server, free_mb, reason):
     render(server, size=(32, 48), steps=1, checkpoint_seed=free_mb)
     unload(server)
-    server.card.occupy(CARD_MB - server.card.used_bytes() // MB - free_mb)
-    time.sleep(BUDGET_POLL_S)
+    server.card.leave_free(free_mb)
     twins = render(server, size=(32, 48), steps=12, checkpoint_seed=free_mb)
     assert twins.counts.captures == 0
     assert reason in twins.report

@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 from harness import ComfyServer, lora, model_file, relative_error
 from harness.graphs import vae_workflow
-from mock_card import MB, Durations
+from mock_card import Durations
 from support.quantised import FP8, loaded_by
 from support.twins import render_twins, settle
 
@@ -79,7 +79,7 @@ def test_a_model_that_does_not_fit_is_streamed(server, card, first_render):
         render_compiled(server, steps=steps, checkpoint_seed=1)
         return (card.counts(server.pid) - before).uploaded_bytes
 
-    card.occupy(CARD_MB - card.used_bytes() // MB - 150)
+    card.leave_free(150)
     try:
         uploaded_bytes(1)
         # Each of the two branches takes two steps more.
