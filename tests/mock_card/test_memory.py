@@ -1,6 +1,6 @@
 """The card's size, who shares it, and the pool of graphs."""
 
-from ctypes import byref, c_int
+from ctypes import byref, c_int, c_size_t, c_uint64
 
 import pytest
 
@@ -34,6 +34,20 @@ def test_another_program_takes_memory(mock_card):
     assert card.call(fits, 800)
     card.occupy(1)
     assert not card.call(fits, 800)
+
+
+def reserve_and_free(times, gigabytes):
+    address, size, addresses = c_uint64(), c_size_t(gigabytes << 30), set()
+    for _ in range(times):
+        cuda.call("cuMemAddressReserve", byref(address), size, c_size_t(0), c_uint64(0), c_uint64(0))
+        addresses.add(address.value)
+        cuda.call("cuMemAddressFree", address, size)
+    return addresses
+
+
+def test_freed_addresses_serve_again(mock_card):
+    """ComfyUI reserves this much for each stream in each node, and the card has 2 TB of addresses."""
+    assert len(mock_card().call(reserve_and_free, 200, 16)) == 1
 
 
 def count_devices():

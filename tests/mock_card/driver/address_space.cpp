@@ -15,6 +15,7 @@ constexpr int UNBACKED = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
 IMMORTAL(ranges, std::map<Address, uint64_t>);
 IMMORTAL(mapped_pages, std::map<Address, uint64_t>);
 IMMORTAL(dropped_by_size, std::unordered_map<uint64_t, std::set<Address>>);
+IMMORTAL(unreserved_by_size, std::unordered_map<uint64_t, std::set<Address>>);
 Address first_unused;
 
 uint64_t round_up(uint64_t number, uint64_t unit) { return (number + unit - 1) / unit * unit; }
@@ -30,6 +31,10 @@ Address reserve(uint64_t bytes, uint64_t alignment) {
     }
     Address address = round_up(first_unused, alignment);
     first_unused = address + bytes;
+    if (first_unused > FIRST_ADDRESS + HOST_OFFSET) {
+        fputs("Mock card: the device's addresses are used up\n", stderr);
+        abort();
+    }
     return address;
 }
 
@@ -104,11 +109,17 @@ EXPORT CUresult cuMemGetAllocationGranularity(
 
 EXPORT CUresult cuMemAddressReserve(CUdeviceptr* address, size_t bytes, size_t, CUdeviceptr, unsigned long long) {
     Lock lock;
-    *address = reserve(bytes, DEVICE_PAGE);
+    std::set<Address>& unreserved = unreserved_by_size[bytes];
+    *address = unreserved.empty() ? reserve(bytes, DEVICE_PAGE) : unreserved.extract(unreserved.begin()).value();
     return CUDA_SUCCESS;
 }
 
-EXPORT CUresult cuMemAddressFree(CUdeviceptr, size_t) { return CUDA_SUCCESS; }
+EXPORT CUresult cuMemAddressFree(CUdeviceptr address, size_t bytes) {
+    Lock lock;
+    unreserved_by_size[bytes].insert(address);
+    return CUDA_SUCCESS;
+}
+
 EXPORT CUresult cuMemSetAccess(CUdeviceptr, size_t, const CUmemAccessDesc*, size_t) { return CUDA_SUCCESS; }
 
 EXPORT CUresult cuMemCreate(
