@@ -116,6 +116,10 @@ def at_other_batches(request: Request) -> list[Request]:
             ([other, *shape[1:]] if 1 < len(shape) <= most_dimensions and shape[0] == batch else shape, dtype)
             for shape, dtype in request["inputs"]
         ]
+        # A `torch.Size` among the arguments starts with the batch too.
+        first_ruler = next((at for at, (_, dtype) in enumerate(inputs) if dtype == dtype_name(RULER)), None)
+        if first_ruler is not None and inputs[first_ruler][0] == [batch]:
+            inputs[first_ruler] = [other], dtype_name(RULER)
         return {**request, "inputs": inputs}
 
     # A batch of one does not show whether a table of positions is each sample's, as in Flux, or shared, as in Wan.

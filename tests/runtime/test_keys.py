@@ -108,3 +108,12 @@ def test_the_code_that_shapes_artifacts_is_in_the_key_and_comments_are_not(monke
     before = digests()
     monkeypatch.setitem(source._sources(), file, source._sources()[file] + addition + "\n")
     assert {name for name, digest in digests().items() if digest != before[name]} == changed
+
+
+@pytest.mark.parametrize(("batch", "other"), [(2, 1), (1, 2)])
+def test_another_batch_reaches_the_size_that_an_upsample_is_given(batch, other):
+    def upsample(batch):
+        rulers = [([length], "uint8") for length in (batch, 320, 2, 1)]
+        return request(inputs=[([batch, 320, 8, 8], "float32"), *rulers])
+
+    assert keys.at_other_batches(upsample(batch)) == [upsample(other)]
