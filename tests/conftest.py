@@ -19,6 +19,11 @@ _NOT_ON_MOCK_CARD = {
     r"share_a_weight|followed\[weight\]": "dynamic VRAM ignores a weight that is assigned to a paged layer",
     r"iree|test_(a_flag_that_fails|auto_times|auto_waits|a_failure_in_the_background)": "the mock card cannot run IREE",
     r"test_compiler_faults\.py": "a build for the card calls neither IREE nor the C++ compiler that fails here",
+    r"aotinductor_recipe": "that recipe needs the CUDA Toolkit",
+    r"another_node_has_compiled|for_cores_compile_node": "torch.compile fails on these models in ComfyUI's own code",
+    r"when_real_steps_get_slower": "a sleep does not move the card's clock",
+    r"never_finds_the_device_free": "it has a CPU play a full card",
+    r"8_bit_attention_is_used_only": "on a card, comfy-kitchen's kernel comes before the test's SageAttention",
 }
 # Each card that a test made, and how many of its violations have failed a test.
 _violations_seen = {}

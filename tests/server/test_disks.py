@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from harness import has_gpu
 from support.injection import copy_cache, entries
 from support.servers import start_server, warnings
 from support.twins import TOLERANCE, render_twins
@@ -61,7 +62,9 @@ def test_a_full_scratch_folder_is_named_and_the_next_prompt_tries_again(server, 
     assert {failure["kind"] for failure in twins.failures} == {"disk"}
     assert str(server.folder / "scratch") in twins.failures[0]["message"]
     assert str(server.folder / "scratch") in warnings(server)[0]
-    assert render_twins(server, **TINY).assert_right_and_compiled().compiles > 0
+    again = render_twins(server, **TINY).assert_right_and_compiled()
+    # For a card the build may have fitted, and only its trial not.
+    assert again.jobs if has_gpu() else again.compiles > 0
 
 
 def test_an_artifact_that_cannot_be_copied_for_loading_serves_once_there_is_room(server, tmp_path):

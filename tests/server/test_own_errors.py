@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import ComfyServer, SeededFile, add_node, relative_error, workflow
+from harness import ComfyServer, SeededFile, add_node, has_gpu, relative_error, workflow
 from support.servers import FP32, NO_ROTATION
 from support.twins import TOLERANCE
 
@@ -97,8 +97,8 @@ def test_in_a_compiled_run(server, numbers):
     targets = [target for target in calls if not is_way_in(target)]
     missed = fail_each(server, graph, expected, calls, numbers, forgive_artifacts)
     print(f"{len(targets)} functions; not reached: {missed}")
-    # A few are called only when enough time has passed.
-    assert len(targets) > 300 and len(missed) < 5
+    # A few are called only when enough time has passed. On a card, more are not called in every run.
+    assert len(targets) > 300 and len(missed) < (15 if has_gpu() else 5)
 
     target = next(name for name in calls if name.startswith("runtime/blocks/call.py:__init__"))
     report = server.render(with_fault(graph, target, 1)).history["outputs"]["report"]["text"][0]

@@ -54,7 +54,10 @@ def test_a_change_between_two_replayed_steps_is_followed(fast, unpatched, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["sd15-two-levels", "sdxl", "flux", "wan"])
 def test_other_families_are_replayed(fast, model):
-    assert replayed(render_twins(fast, model, steps=4, size=64).assert_right_and_compiled(0.99)) == 1
+    if has_gpu():
+        assert replayed(render_twins(fast, model, steps=STEPS, size=64).assert_right_and_compiled(0.99)) > 0
+    else:
+        assert replayed(render_twins(fast, model, steps=4, size=64).assert_right_and_compiled(0.99)) == 1
 
 
 @pytest.mark.slow

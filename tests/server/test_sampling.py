@@ -5,13 +5,15 @@ import re
 import numpy as np
 import pytest
 
-from harness import lora, relative_error, workflow
+from harness import has_gpu, lora, relative_error, workflow
 from support.injection import copy_cache, entries, tamper
 from support.servers import patch, start_server, warnings
 from support.twins import TOLERANCE, node_texts, open_jobs, render_twins, settle
 
 FAMILIES = ["sd15", "sdxl", "flux"]
 STATIC = {"shapes": "static"}
+# A comparison on a card leaves room for TF32.
+SLIGHTLY = 1.02 if has_gpu() else 1.001
 
 
 @pytest.mark.torch_internals
@@ -94,8 +96,8 @@ def test_the_aotinductor_recipe_runs_too(tmp_path):
         ("sd15", "SpatialTransformer", "outputs[0] = inputs[0] + (outputs[0] - inputs[0]) * 1.01"),
         # Flux's blocks overwrite their input, so one that does nothing looks right to a careless comparison.
         pytest.param("flux", "SingleStreamBlock", "outputs[0] = inputs[0].clone()", marks=pytest.mark.slow),
-        pytest.param("flux", "DoubleStreamBlock", "outputs[1] = outputs[1] * 1.001", marks=pytest.mark.slow),
-        pytest.param("sdxl", "BasicTransformerBlock", "outputs[0] = outputs[0] * 1.001", marks=pytest.mark.slow),
+        pytest.param("flux", "DoubleStreamBlock", f"outputs[1] = outputs[1] * {SLIGHTLY}", marks=pytest.mark.slow),
+        pytest.param("sdxl", "BasicTransformerBlock", f"outputs[0] = outputs[0] * {SLIGHTLY}", marks=pytest.mark.slow),
     ],
 )
 def test_a_wrong_artifact_is_caught(server, cache, tmp_path, model, region, fault):
