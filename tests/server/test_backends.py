@@ -117,7 +117,7 @@ def test_auto_builds_with_the_likeliest_backend_only_and_times_nothing(cold, tmp
         assert twins.compiled > 0
         settle(server)
         jobs = {(job["backend"], job["recipe"]) for job in server.status()["jobs"]}
-        assert jobs - {("inductor", "trial")} == {("inductor", "wrapper")}
+        assert jobs == {("inductor", recipe) for recipe in (["wrapper", "trial"] if has_gpu() else ["wrapper"])}
 
 
 @pytest.mark.slow

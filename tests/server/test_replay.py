@@ -54,10 +54,9 @@ def test_a_change_between_two_replayed_steps_is_followed(fast, unpatched, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["sd15-two-levels", "sdxl", "flux", "wan"])
 def test_other_families_are_replayed(fast, model):
-    if has_gpu():
-        assert replayed(render_twins(fast, model, steps=STEPS, size=64).assert_right_and_compiled(0.99)) > 0
-    else:
-        assert replayed(render_twins(fast, model, steps=4, size=64).assert_right_and_compiled(0.99)) == 1
+    twins = render_twins(fast, model, steps=STEPS if has_gpu() else 4, size=64).assert_right_and_compiled(0.99)
+    assert replayed(twins) > 0
+    assert has_gpu() or replayed(twins) == 1
 
 
 @pytest.mark.slow
